@@ -1,0 +1,55 @@
+"""Backstory trains reinforcement-learning agents that have memory.
+
+The names in `__all__` are the public interface. Every other module is private.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from backstory.envs.registry import register_with_gymnasium
+from backstory.errors import BackstoryError
+from backstory.settings import A2C, ACER, DQN, PPO, R2D2
+
+if TYPE_CHECKING:
+    from backstory.policy.memory import Memory
+    from backstory.policy.policy import Policy
+    from backstory.tools.evaluation import evaluate
+    from backstory.training.loading import load
+    from backstory.training.trainer import Trainer
+
+__version__ = "0.1.0"
+__all__ = [
+    "A2C",
+    "ACER",
+    "DQN",
+    "PPO",
+    "R2D2",
+    "BackstoryError",
+    "Memory",
+    "Policy",
+    "Trainer",
+    "evaluate",
+    "load",
+]
+
+# These need torch, which takes seconds to import, so they load on first use.
+_LAZY = {
+    "Memory": "backstory.policy.memory",
+    "Policy": "backstory.policy.policy",
+    "Trainer": "backstory.training.trainer",
+    "evaluate": "backstory.tools.evaluation",
+    "load": "backstory.training.loading",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module 'backstory' has no attribute {name!r}")
+    return getattr(import_module(_LAZY[name]), name)
+
+
+def __dir__() -> list[str]:
+    return sorted(__all__)
+
+
+register_with_gymnasium()

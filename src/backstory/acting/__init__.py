@@ -1,0 +1,1 @@
+"""The actor, and the sources that bring it observations."""

@@ -1,0 +1,1 @@
+"""Spaces, steps, sequences and replay: arrays and index arithmetic, without torch."""

@@ -1,0 +1,132 @@
+"""Observations as flat, named columns, whatever the nesting of their space."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+from gymnasium import spaces
+
+from backstory.data.spaces import SUPPORTED, Path, Space, categories, dotted, pick, prune, walk
+from backstory.data.types import Array, Columns
+from backstory.errors import InputError
+
+MASK_KEY = "action_mask"
+
+
+@dataclass(frozen=True)
+class Leaf:
+    """One array of an observation. Its column is `obs`, or `obs.` and its dotted path."""
+
+    name: str
+    path: Path
+    space: Any
+    kind: Literal["vector", "image", "category", "mask"]
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+
+    def is_under(self, keys: Sequence[str]) -> bool:
+        """Whether one of the dotted `keys` names this leaf or something that holds it."""
+        return _is_under(self.path, keys)
+
+
+def _is_under(path: Path, keys: Sequence[str]) -> bool:
+    return any(dotted(path[:depth]) in keys for depth in range(1, len(path) + 1))
+
+
+def require_keys(space: Space, keys: Sequence[str], setting: str) -> None:
+    """Refuse a dotted key that names no part of `space`."""
+    paths = [path for path, _ in walk(space)]
+    for key in keys:
+        if not any(_is_under(path, [key]) for path in paths):
+            known = ", ".join(dotted(path) for path in paths if path) or "none"
+            raise InputError(f"{setting}: the observation has no key {key!r} (its keys: {known})")
+
+
+def _leaf(path: Path, space: Any) -> Leaf:
+    if not isinstance(space, SUPPORTED):
+        what = f"the observation key {dotted(path)!r}" if path else "the observation"
+        way_out = (
+            f'Leave it out with ignore_keys=["{dotted(path)}"] (--ignore-keys {dotted(path)}).'
+            if path
+            else "Wrap the env so that it gives Box or Discrete observations."
+        )
+        kind_name = type(space).__name__
+        raise InputError(f"{what} is a {kind_name} space, which cannot be learned from. {way_out}")
+    kind: Literal["vector", "image", "category", "mask"] = "vector"
+    shape, dtype = tuple(map(int, space.shape or ())), np.dtype(space.dtype)
+    if path[:1] == (MASK_KEY,):
+        kind = "mask"
+    elif isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
+        kind = "category"
+    elif isinstance(space, spaces.Box) and (
+        len(shape) == 3 or (len(shape) in (2, 4) and dtype == np.uint8)
+    ):
+        kind = "image"
+    return Leaf(dotted(("obs", *path)), path, space, kind, shape, dtype)
+
+
+class ObservationSpec:
+    """Turns what an env returns into `Columns`, and finds values that must not be learned from."""
+
+    def __init__(self, space: Space, ignore_keys: Sequence[str] = ()) -> None:
+        require_keys(space, ignore_keys, "ignore_keys")
+        kept = prune(space, lambda path, leaf: None if _is_under(path, ignore_keys) else leaf)
+        self.leaves = [] if kept is None else [_leaf(path, leaf) for path, leaf in walk(kept)]
+        if kept is None or all(leaf.kind == "mask" for leaf in self.leaves):
+            raise InputError(f"the observation space {space} leaves nothing to observe")
+        if len({leaf.name for leaf in self.leaves}) < len(self.leaves):
+            raise InputError(f"two keys of {space} have the same dotted name; rename one")
+        self.space: Space = kept
+        self._ranges = {
+            leaf.name: categories(leaf.space) for leaf in self.leaves if leaf.kind == "category"
+        }
+
+    def empty(self, count: int) -> Columns:
+        """Zeroed columns for `count` observations."""
+        return {leaf.name: np.zeros((count, *leaf.shape), leaf.dtype) for leaf in self.leaves}
+
+    def columns(self, observation: Any, count: int | None = None) -> Columns:
+        """Copy a batch of `count` observations, or a single one (None), into [count, ...]."""
+        columns = {}
+        for leaf in self.leaves:
+            try:
+                given = np.asarray(pick(observation, leaf.path))
+                array = _cast(given, leaf.dtype)
+            except (KeyError, IndexError, TypeError, ValueError, OverflowError) as error:
+                cause = "is missing" if isinstance(error, LookupError) else f"is unusable ({error})"
+                raise InputError(f"{leaf.name} {cause}; its space is {leaf.space}") from None
+            wanted = leaf.shape if count is None else (count, *leaf.shape)
+            if array.shape != wanted:
+                raise InputError(f"{leaf.name} has shape {array.shape}, but should have {wanted}")
+            columns[leaf.name] = array[None] if count is None else array
+        return columns
+
+    def find_fault(self, columns: Columns) -> tuple[int, str] | None:
+        """The first row with a value that is not finite or not a category, and what is wrong."""
+        for leaf in self.leaves:
+            values = columns[leaf.name]
+            if leaf.kind == "category":
+                sizes, starts = self._ranges[leaf.name]
+                index = values.reshape(len(values), len(sizes)) - starts
+                good, fault = (index >= 0) & (index < sizes), f"lies outside {leaf.space}"
+            elif leaf.dtype.kind == "f":
+                good, fault = np.isfinite(values), "is NaN or infinite"
+            else:
+                continue
+            if np.count_nonzero(good) < good.size:
+                return int(np.argwhere(~good)[0, 0]), f"the observation ({leaf.name}) {fault}"
+        return None
+
+
+def _cast(given: Array, dtype: np.dtype[Any]) -> Array:
+    """A copy in `dtype`. Whole numbers may not be rounded or wrapped on the way."""
+    if given.dtype == dtype:
+        return given.copy()
+    if given.dtype.kind not in "biuf":
+        raise ValueError("it does not hold numbers")
+    with np.errstate(over="ignore", invalid="ignore"):
+        array = given.astype(dtype)
+    if dtype.kind != "f" and not np.array_equal(array, given):
+        raise ValueError(f"its values do not fit {dtype}")
+    return array

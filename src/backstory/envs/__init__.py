@@ -1,0 +1,1 @@
+"""Built-in envs, and one way to step any env."""

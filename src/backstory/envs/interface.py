@@ -1,0 +1,63 @@
+"""The one way in which the rest of Backstory steps envs."""
+
+from typing import NamedTuple, Protocol
+
+from backstory.data.actions import ActionSpec
+from backstory.data.observations import ObservationSpec
+from backstory.data.types import Array, Columns, Tree
+
+
+class Outcome(NamedTuple):
+    """What one step of E envs gave. The arrays are new: the caller may keep or change them.
+
+    Attributes:
+        observation: [E, ...] what followed the action: the true final one where the episode ended.
+        reward: [E] float64.
+        terminated, truncated: [E] bool.
+        restarted: [K] indices, ascending, of the envs that have begun a new episode.
+        first_observation: [K, ...] its first observation; may be empty where K is 0.
+        success: by env index, `is_success` or `success` from the last `info` of an ended episode.
+        filler: None, or [E] bool: the envs that only reset in this step (next-step autoreset).
+            They are in `restarted`, and their other entries mean nothing.
+    """
+
+    observation: Columns
+    reward: Array
+    terminated: Array
+    truncated: Array
+    restarted: Array
+    first_observation: Columns
+    success: dict[int, float]
+    filler: Array | None = None
+
+
+class Envs(Protocol):
+    """E envs that step together and restart themselves.
+
+    Attributes:
+        has_filler: whether some steps only reset, so that a round's size is not exact.
+    """
+
+    num_envs: int
+    observations: ObservationSpec
+    actions: ActionSpec
+    has_filler: bool
+
+    def reset(self, which: Array | None = None) -> Columns:
+        """Start new episodes in the envs with these indices, or in all: their observations."""
+
+    def step(self, actions: Array) -> Outcome:
+        """Take action rows [E, A], as `ActionSpec` defines them."""
+
+    def state(self) -> Tree:
+        """What `restore` needs, in another process, to go on from here."""
+
+    def restore(self, state: Tree) -> Columns | None:
+        """Go back to `state`: the current observations, or None if these envs cannot.
+
+        The caller compares them with those that it saved. On None or a difference it calls
+        `reset`, which then starts episodes with seeds that the run has not used.
+        """
+
+    def close(self) -> None:
+        """Release the envs. A ready vector env belongs to the user, and stays open."""

@@ -1,0 +1,18 @@
+"""Frozen, validated settings: one class an algorithm."""
+
+from backstory.settings.base import Settings
+from backstory.settings.catalogue import ALGORITHMS, from_mapping
+from backstory.settings.on_policy import A2C, PPO, OnPolicy
+from backstory.settings.replay import ACER, DQN, R2D2
+
+__all__ = [
+    "A2C",
+    "ACER",
+    "ALGORITHMS",
+    "DQN",
+    "PPO",
+    "R2D2",
+    "OnPolicy",
+    "Settings",
+    "from_mapping",
+]

@@ -1,0 +1,77 @@
+"""Settings of the algorithms that learn from each batch and then discard it."""
+
+from typing import ClassVar
+
+from backstory.settings.base import MODEL, Critic, Settings
+from backstory.settings.values import (
+    Count,
+    Fraction,
+    Names,
+    NonNegative,
+    Positive,
+    Size,
+    Switch,
+    setting,
+)
+
+ON_POLICY = "On-policy"
+
+
+class ActorCritic(Settings):
+    """Settings of every algorithm that learns a policy beside a critic."""
+
+    critic: Critic = setting(
+        "shared", MODEL, "The critic shares the memory, has its own (separate) or is feedforward."
+    )
+    critic_keys: Names = setting((), MODEL, "Observation keys that only the critic sees.")
+    initial_std: Positive = setting(
+        1.0, MODEL, "First standard deviation of Box actions, whose bounds count as -1 and 1."
+    )
+    entropy_coef: NonNegative = setting(0.0, ON_POLICY, "Weight of the entropy bonus.")
+    value_coef: NonNegative = setting(0.5, ON_POLICY, "Weight of the critic's loss.")
+
+
+class OnPolicy(ActorCritic):
+    """What PPO and A2C share."""
+
+    batch_steps: Size | None = setting(
+        None, ON_POLICY, "Rounds are collected until there are this many steps. Default: a round."
+    )
+    minibatch_steps: Size | None = setting(
+        512, ON_POLICY, "About this many steps in each update; null for the whole batch."
+    )
+    epochs: Size = setting(4, ON_POLICY, "Passes over each batch.")
+    shuffle_sequences: Switch = setting(True, ON_POLICY, "false deals sequences in time order.")
+    gae_lambda: Fraction = setting(0.95, ON_POLICY, "GAE's lambda; 1 gives plain returns.")
+    normalize_advantages: Switch = setting(
+        True, ON_POLICY, "Standardise advantages over the batch."
+    )
+    max_lag_versions: Count | None = setting(
+        None, ON_POLICY, "Drop steps whose weights are more than this many versions old."
+    )
+
+
+class PPO(OnPolicy):
+    """Proximal policy optimisation (Schulman et al. 2017)."""
+
+    algo: ClassVar[str] = "ppo"
+
+    clip_ratio: Positive = setting(0.2, ON_POLICY, "How far a probability ratio may leave 1.")
+    clip_value: Positive | None = setting(
+        None, ON_POLICY, "How far a value may leave the one that the actor recorded."
+    )
+    max_kl: Positive | None = setting(
+        None, ON_POLICY, "Skip a batch's remaining epochs once an epoch's mean KL passes this."
+    )
+
+
+class A2C(OnPolicy):
+    """Synchronous advantage actor-critic (Mnih et al. 2016)."""
+
+    algo: ClassVar[str] = "a2c"
+
+    rollout_len: Size = 16
+    minibatch_steps: Size | None = None
+    epochs: Size = 1
+    lr: NonNegative = 3e-3
+    entropy_coef: NonNegative = 0.01

@@ -1,0 +1,157 @@
+"""The types of single settings.
+
+A value may come as a Python object, from a file or as the text of a flag. Each type here reads
+what was plainly meant (`1e6` steps, `"64,64"` layers) and refuses the rest (`true` epochs).
+"""
+
+import json
+import math
+import numbers
+import re
+from collections.abc import Callable, Mapping, Sequence
+from decimal import Decimal
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field
+
+_NUMBER = re.compile(r"[+-]?(\d+(_\d+)*\.?\d*|\.\d+)([eE][+-]?\d{1,3})?", re.ASCII)
+_TRUTH = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+_LARGEST = 2**63 - 1
+
+
+def _exact(value: Any, wanted: str) -> Decimal:
+    if isinstance(value, str) and _NUMBER.fullmatch(value.strip()):
+        return Decimal(value.strip())
+    if isinstance(value, numbers.Integral) and not isinstance(value, bool):
+        return Decimal(int(value))
+    if isinstance(value, numbers.Real) and not isinstance(value, bool) and math.isfinite(value):
+        return Decimal(float(value))
+    raise ValueError(f"should be {wanted}")
+
+
+def _whole(value: Any) -> int:
+    number = _exact(value, "a whole number")
+    if number != number.to_integral_value():
+        raise ValueError("should be a whole number")
+    if abs(number) > _LARGEST:
+        raise ValueError(f"should be at most {_LARGEST:,}")
+    return int(number)
+
+
+def _real(value: Any) -> float:
+    number = float(_exact(value, "a finite number"))
+    if not math.isfinite(number):
+        raise ValueError("should be a finite number")
+    return number
+
+
+def _switch(value: Any) -> bool:
+    if isinstance(value, bool):
+        return value
+    if isinstance(value, str) and value.strip().lower() in _TRUTH:
+        return _TRUTH[value.strip().lower()]
+    raise ValueError("should be true or false")
+
+
+def _items(value: Any) -> tuple[Any, ...]:
+    """A list, one item, or text such as `64,64` or `[a, b]`."""
+    if isinstance(value, str):
+        text = value.strip()
+        if text[:1] + text[-1:] in ("[]", "()"):
+            text = text[1:-1]
+        return tuple(item.strip().strip("'\"") for item in text.split(",") if item.strip())
+    return tuple(value) if isinstance(value, Sequence) else (value,)
+
+
+def _layers(value: Any) -> tuple[int, ...]:
+    try:
+        sizes = tuple(_whole(item) for item in _items(value))
+    except ValueError:
+        sizes = (0,)
+    if any(size < 1 for size in sizes):
+        raise ValueError("should be a list of layer sizes, such as [64, 64]")
+    return sizes
+
+
+def _keywords(value: Any) -> dict[str, Any]:
+    if isinstance(value, str):
+        try:
+            value = json.loads(value)
+        except (ValueError, RecursionError):
+            raise ValueError('should be a JSON object, such as {"size": 3}') from None
+    if not isinstance(value, Mapping) or not all(isinstance(key, str) for key in value):
+        raise ValueError("should map names to values")
+    return dict(value)
+
+
+def is_reference(value: Any) -> bool:
+    """Whether a value names something to import, as `module:name`."""
+    return isinstance(value, str) and ":" in value
+
+
+def _word(value: Any) -> Any:
+    return value.strip().lower() if isinstance(value, str) else value
+
+
+def _sequence_length(value: Any) -> int | str:
+    if _word(value) == "episode":
+        return "episode"
+    if _exact(value, 'a whole number or "episode"') < 1:
+        raise ValueError('should be at least 1, or "episode"')
+    return _whole(value)
+
+
+def _encoder(value: Any) -> Any:
+    return value if callable(value) or is_reference(value) else _layers(value)
+
+
+MEMORIES = ("none", "lstm", "gru", "attention", "lru")
+
+
+def _memory(value: Any) -> Any:
+    if callable(value) or is_reference(value):
+        return value
+    name = "none" if value is None else _word(value)
+    if name not in MEMORIES:
+        raise ValueError(f"should be one of {', '.join(MEMORIES)}, a class, or module:Class")
+    return name
+
+
+def _env(value: Any) -> Any:
+    if isinstance(value, str) and value.strip():
+        return value.strip()
+    if value is None or callable(value) or hasattr(value, "num_envs"):
+        return value
+    if hasattr(value, "step"):
+        raise ValueError("is a single env; pass a function that returns one, to make several")
+    raise ValueError("should be a name, a Gymnasium id, a function or a vector env")
+
+
+def _device(value: Any) -> str:
+    name = str(_word(value)).removesuffix(":0") if value is not None else ""
+    if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", name):
+        raise ValueError("should be auto, cpu, cuda or cuda:N")
+    return name
+
+
+Word = BeforeValidator(_word)
+Count = Annotated[int, BeforeValidator(_whole), Field(ge=0)]
+Size = Annotated[int, BeforeValidator(_whole), Field(ge=1)]
+Real = Annotated[float, BeforeValidator(_real)]
+NonNegative = Annotated[float, BeforeValidator(_real), Field(ge=0)]
+Positive = Annotated[float, BeforeValidator(_real), Field(gt=0)]
+Fraction = Annotated[float, BeforeValidator(_real), Field(ge=0, le=1)]
+Switch = Annotated[bool, BeforeValidator(_switch)]
+Names = Annotated[tuple[str, ...], BeforeValidator(_items)]
+Layers = Annotated[tuple[int, ...], BeforeValidator(_layers)]
+Keywords = Annotated[dict[str, Any], BeforeValidator(_keywords)]
+SequenceLength = Annotated[int | Literal["episode"], BeforeValidator(_sequence_length)]
+EncoderChoice = Annotated[tuple[int, ...] | str | Callable[..., Any], BeforeValidator(_encoder)]
+MemoryChoice = Annotated[str | Callable[..., Any], BeforeValidator(_memory)]
+EnvChoice = Annotated[Any, BeforeValidator(_env)]
+Device = Annotated[str, BeforeValidator(_device)]
+
+
+def setting(default: Any, group: str, description: str) -> Any:
+    """Declare a setting, with its group and line in `--help`."""
+    return Field(default, description=description, json_schema_extra={"group": group})

@@ -1,0 +1,1 @@
+"""What works on settings or a finished run."""

@@ -1,0 +1,1 @@
+"""The loop, its schedule and its files."""
