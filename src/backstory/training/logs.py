@@ -1,0 +1,98 @@
+"""The lines of `metrics.jsonl` and `monitor.csv`, and cutting both back for a resume."""
+
+import json
+import math
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from backstory.data.steps import Episode
+from backstory.training.files import replacing
+
+# Spreadsheets round times to about ten digits when they save.
+_SLACK_SECONDS = 1e-4
+
+
+def report_line(report: Mapping[str, Any]) -> str:
+    """One line of strict JSON, in which a figure that is not finite is null."""
+    return json.dumps(_strict(report), allow_nan=False) + "\n"
+
+
+def _strict(value: Any) -> Any:
+    if isinstance(value, np.ndarray | np.generic):
+        value = value.tolist()
+    if isinstance(value, Mapping):
+        return {key: _strict(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_strict(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def monitor_header(t_start: float, env_id: str) -> str:
+    """The two lines that open a Monitor file."""
+    return f"#{json.dumps({'t_start': t_start, 'env_id': env_id})}\nr,l,t\n"
+
+
+def episode_lines(episodes: Sequence[Episode], first_microsecond: int) -> str:
+    """Monitor rows a microsecond apart, because SB3 orders rows by time with an unstable sort."""
+    return "".join(
+        f"{round(float(episode.total), 6)},{int(episode.length)},{time / 1e6:.6f}\n"
+        for time, episode in enumerate(episodes, first_microsecond)
+    )
+
+
+def cut_reports(path: Path, count: int, iteration: int | None, rescue: Callable[[], None]) -> int:
+    """Keep the first `count` reports, and none after `iteration`. Returns how many are left."""
+
+    def is_due(line: str) -> bool:
+        report = json.loads(line)
+        if not isinstance(report, dict):
+            raise ValueError(line)
+        return iteration is None or bool(report.get("iteration", iteration) <= iteration)
+
+    return _cut(path, "", count, is_due, rescue)
+
+
+def cut_episodes(
+    path: Path, header: str, count: int, seconds: float, rescue: Callable[[], None]
+) -> int:
+    """Keep the first `count` episodes, and none after `seconds`. Returns how many are left."""
+
+    def is_due(line: str) -> bool:
+        if line.startswith(("#", '"#')) or line == "r,l,t":
+            return False
+        _, _, time = map(float, line.split(","))
+        return time <= seconds + _SLACK_SECONDS
+
+    return _cut(path, header, count, is_due, rescue)
+
+
+def _cut(
+    path: Path, header: str, count: int, is_due: Callable[[str], bool], rescue: Callable[[], None]
+) -> int:
+    """Rewrite a log, calling `rescue` first if that loses lines which cannot be understood.
+
+    Lines are judged by what they say as well as by their count, since byte offsets and counts
+    shift when an editor changes the line ends or lines have been lost.
+    """
+    kept, foreign = 0, False
+    with replacing(path) as new:
+        new.write(header.encode())
+        path.touch()
+        with path.open(encoding="utf-8-sig", errors="replace") as old:
+            for raw in old:
+                if kept == count:
+                    break
+                line, whole = raw.strip(), raw.endswith("\n")
+                try:
+                    # Editors drop the last line end. Any other line without one is torn.
+                    if line and (whole or kept == count - 1) and is_due(line):
+                        new.write(f"{line}\n".encode())
+                        kept += 1
+                except (ValueError, TypeError):
+                    foreign |= whole
+        if foreign:
+            rescue()
+    return kept

@@ -1,0 +1,277 @@
+"""The folder that a run writes: settings, logs and checkpoints."""
+
+import json
+import re
+import shutil
+import time
+import warnings
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import partial
+from itertools import count
+from pathlib import Path
+from typing import Any, Self
+
+from backstory.data.steps import Episode
+from backstory.data.types import Tree
+from backstory.errors import BackstoryWarning, InputError
+from backstory.training import logs
+from backstory.training.checkpoint import DamagedCheckpointError, read_checkpoint, write_checkpoint
+from backstory.training.files import LineLog, remove_unfinished, replacing, sync_folder, writing
+from backstory.training.lock import FolderLock
+
+FOLDER_VERSION = 1
+MARKER, SETTINGS, METRICS, MONITOR = "run.json", "settings.json", "metrics.jsonl", "monitor.csv"
+CHECKPOINTS, BEST, SET_ASIDE = "checkpoints", "best.ckpt", "set-aside"
+_CHECKPOINT_NAME = re.compile(r"step-(\d+)\.ckpt")
+
+
+class RunFolder:
+    """The only writer of a run's folder. Get one from `create` or `reopen`."""
+
+    def __init__(self, path: Path, lock: FolderLock, position: Tree) -> None:
+        self.path = path
+        self._root = path.absolute()  # An env may change the working directory.
+        self._lock = lock
+        self._position = position
+        self._metrics = LineLog(self._root / METRICS)
+        self._monitor = LineLog(self._root / MONITOR)
+
+    @classmethod
+    def create(cls, path: str | Path, settings: Mapping[str, Any], env_name: str) -> Self:
+        """Start a run in a folder that holds none."""
+        path = Path(path).expanduser()
+        _refuse_another_run(path)
+        with _locking(path) as lock:
+            _refuse_another_run(path)  # One may have come and gone since the first look.
+            started = round(time.time(), 6)
+            try:
+                _write_json(path / SETTINGS, settings)
+                _write_marker(path, started, env_name)
+                with replacing(path / MONITOR) as file:
+                    file.write(logs.monitor_header(started, env_name).encode())
+            except BaseException:
+                # Half a folder would be taken for a run, and refuse the next attempt.
+                for name in (SETTINGS, MARKER, MONITOR):
+                    (path / name).unlink(missing_ok=True)
+                raise
+            empty = {"reports": 0, "iteration": None, "episodes": 0, "microsecond": -1}
+            return cls(path, lock, {**empty, "checkpoint_steps": -1})
+
+    @classmethod
+    def reopen(cls, path: str | Path, settings: Mapping[str, Any], position: Tree) -> Self:
+        """Go on with a run from the `position` that its checkpoint holds under "folder"."""
+        path, position = Path(path).expanduser(), dict(position)
+        marker = _read_marker(path)
+        started = marker.get("t_start", round(time.time(), 6))
+        env_name = marker.get("env_id", str(settings.get("env")))
+        with _locking(path) as lock, writing(path):
+            remove_unfinished(path)
+            remove_unfinished(path / CHECKPOINTS)
+            # First, so that a crash leaves no checkpoint that is ahead of the logs.
+            _set_aside_after(path, position["checkpoint_steps"])
+            position["reports"] = logs.cut_reports(
+                path / METRICS,
+                position["reports"],
+                position["iteration"],
+                partial(_rescue, path / METRICS),
+            )
+            position["episodes"] = logs.cut_episodes(
+                path / MONITOR,
+                logs.monitor_header(started, env_name),
+                position["episodes"],
+                position["microsecond"] / 1e6,
+                partial(_rescue, path / MONITOR),
+            )
+            _write_json(path / SETTINGS, settings)
+            _write_marker(path, started, env_name)
+            return cls(path, lock, position)
+
+    def position(self) -> Tree:
+        """How far the logs and the checkpoints have come."""
+        return dict(self._position)
+
+    def write_report(self, report: Mapping[str, Any]) -> None:
+        """Add an iteration's line to `metrics.jsonl`."""
+        self._metrics.append(logs.report_line(report))
+        self._position["reports"] += 1
+        self._position["iteration"] = report.get("iteration")
+
+    def write_episodes(self, episodes: Sequence[Episode], seconds: float) -> None:
+        """Add episodes to `monitor.csv`. `seconds` is the whole run's, counted across resumes."""
+        if episodes:
+            first = max(round(seconds * 1e6), self._position["microsecond"] + 1)
+            self._monitor.append(logs.episode_lines(episodes, first))
+            self._position["episodes"] += len(episodes)
+            self._position["microsecond"] = first + len(episodes) - 1
+
+    def save(self, tree: Tree, env_steps: int, keep: int) -> Path:
+        """Write a checkpoint, then delete all but the newest `keep`."""
+        name = Path(CHECKPOINTS, f"step-{env_steps:012d}.ckpt")
+        position = {**self._position, "checkpoint_steps": int(env_steps)}
+        self._write(name, tree, position)
+        sync_folder(self._root)
+        self._position = position
+        older = [path for steps, path in _checkpoints(self._root) if steps < env_steps]
+        for path in older[max(keep - 1, 0) :]:
+            try:
+                path.unlink(missing_ok=True)
+            except OSError as error:
+                _warn(f"the old checkpoint {path} cannot be deleted: {error.strerror}")
+        return self.path / name
+
+    def save_best(self, tree: Tree) -> Path:
+        """Replace `best.ckpt`, which retention never deletes."""
+        self._write(Path(BEST), tree, self._position)
+        return self.path / BEST
+
+    def close(self) -> None:
+        """Close the logs and free the folder. Closing twice is harmless."""
+        self._metrics.close()
+        self._monitor.close()
+        self._lock.release()
+
+    def _write(self, name: Path, tree: Tree, position: Tree) -> None:
+        # A checkpoint must not count lines that a power cut could still take away.
+        self._metrics.sync()
+        self._monitor.sync()
+        write_checkpoint(self._root / name, {**tree, "folder": position})
+
+
+def open_checkpoint(
+    path: str | Path, only: Collection[str] | None = None
+) -> tuple[Tree, Path | None]:
+    """Read a checkpoint file, or the newest intact checkpoint of a run folder. Writes nothing.
+
+    Also returns the run folder that the checkpoint belongs to, or None for a bare file.
+    """
+    path = Path(path).expanduser()
+    if not path.is_dir():
+        return read_checkpoint(path, only), _folder_of(path)
+    _read_marker(path)
+    damage: list[str] = []
+    for _, candidate in _checkpoints(path):
+        try:
+            tree = read_checkpoint(candidate, only)
+        except DamagedCheckpointError as error:
+            damage.append(str(error))
+        except InputError:
+            if any(candidate == still_there for _, still_there in _checkpoints(path)):
+                raise
+            return open_checkpoint(path, only)  # A live run has just replaced it by a newer one.
+        else:
+            if damage:
+                _warn(f"{'; '.join(damage)}. Falling back to the older {candidate}")
+            return tree, path
+    if damage:
+        raise DamagedCheckpointError(f"{path} has no intact checkpoint: {'; '.join(damage)}")
+    files = sorted(path.glob("*.ckpt"))
+    hint = f"; to use a checkpoint file, name it, such as {files[-1]}" if files else ""
+    found = "a run that has no checkpoint yet" if (path / MARKER).exists() else "no run folder"
+    raise InputError(f"{path} is {found}{hint}")
+
+
+def _checkpoints(folder: Path) -> list[tuple[int, Path]]:
+    """The step count and path of each checkpoint, newest first."""
+    paths = (folder / CHECKPOINTS).glob("step-*.ckpt")
+    named = ((_CHECKPOINT_NAME.fullmatch(path.name), path) for path in paths)
+    return sorted(((int(match[1]), path) for match, path in named if match), reverse=True)
+
+
+def _folder_of(file: Path) -> Path | None:
+    parent = file.absolute().parent
+    if parent.name == CHECKPOINTS and _CHECKPOINT_NAME.fullmatch(file.name):
+        parent = parent.parent
+    elif file.name != BEST:
+        return None
+    return parent if (parent / MARKER).is_file() else None
+
+
+@contextmanager
+def _locking(path: Path) -> Iterator[FolderLock]:
+    """Lock a folder, and keep it locked unless the block fails."""
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+        lock = FolderLock(path)
+    except OSError as error:
+        raise InputError(f"{path} cannot be a run folder: {error.strerror}") from error
+    try:
+        yield lock
+    except BaseException:
+        lock.release()
+        raise
+
+
+def _refuse_another_run(path: Path) -> None:
+    try:
+        names = {entry.name for entry in path.iterdir()}
+    except FileNotFoundError:
+        return
+    except NotADirectoryError:
+        raise InputError(f"{path} cannot be a run folder: it is a file, or lies in one") from None
+    except OSError as error:
+        raise InputError(f"{path} cannot be a run folder: {error.strerror}") from error
+    if MARKER in names:
+        raise InputError(f"{path} already holds a run: resume it, or choose another folder")
+    taken = sorted(names & {SETTINGS, METRICS, MONITOR, BEST})
+    taken += [f"{CHECKPOINTS}/{file.name}" for _, file in _checkpoints(path)]
+    if taken:
+        raise InputError(
+            f"{path} already holds {taken[0]}, which a run would overwrite: choose another folder"
+        )
+
+
+def _write_json(path: Path, data: Mapping[str, Any]) -> None:
+    with replacing(path) as file:
+        file.write(f"{json.dumps(dict(data), indent=2)}\n".encode())
+
+
+def _write_marker(folder: Path, started: float, env_name: str) -> None:
+    marker = {"format_version": FOLDER_VERSION, "t_start": started, "env_id": env_name}
+    _write_json(folder / MARKER, {"format": "backstory-run", **marker})
+
+
+def _read_marker(folder: Path) -> dict[str, Any]:
+    """The marker's content. A lost one is empty: it holds nothing that a resume depends on."""
+    try:
+        marker = dict(json.loads((folder / MARKER).read_bytes()))
+        version = int(marker["format_version"])
+    except (OSError, ValueError, TypeError, KeyError):
+        return {}
+    if version > FOLDER_VERSION:
+        raise InputError(
+            f"the run folder {folder} has the newer format version {version}, and this Backstory "
+            f"reads up to version {FOLDER_VERSION}: upgrade Backstory"
+        )
+    return marker
+
+
+def _set_aside_after(folder: Path, env_steps: int) -> None:
+    """Move newer checkpoints out of reach, with a copy of the logs that describe them."""
+    newer = [path for steps, path in _checkpoints(folder) if steps > env_steps]
+    if not newer:
+        return
+    shelf = _new_shelf(folder)
+    for name in (SETTINGS, METRICS, MONITOR):
+        if (folder / name).is_file():
+            shutil.copyfile(folder / name, shelf / name)
+    for path in newer:
+        path.rename(shelf / path.name)
+    sync_folder(folder / CHECKPOINTS)
+    _warn(f"checkpoints newer than the resumed one ({len(newer)}) were moved to {shelf}")
+
+
+def _rescue(log: Path) -> None:
+    copy = shutil.copyfile(log, _new_shelf(log.parent) / log.name)
+    _warn(f"{log} has lines that Backstory did not write. They are left out; see {copy}")
+
+
+def _new_shelf(folder: Path) -> Path:
+    shelves = (folder / SET_ASIDE / str(number) for number in count(1))
+    shelf = next(shelf for shelf in shelves if not shelf.exists())
+    shelf.mkdir(parents=True)
+    return shelf
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, BackstoryWarning, stacklevel=3)
