@@ -4,17 +4,21 @@ A value may come as a Python object, from a file or as the text of a flag. Each 
 what was plainly meant (`1e6` steps, `"64,64"` layers) and refuses the rest (`true` epochs).
 """
 
-import json
 import math
 import numbers
 import re
+import reprlib
 from collections.abc import Callable, Mapping, Sequence
 from decimal import Decimal
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, TypeAdapter, ValidationError
+
+from backstory.errors import InputError
+from backstory.settings.files import parse_json
 
 _NUMBER = re.compile(r"[+-]?(\d+(_\d+)*\.?\d*|\.\d+)([eE][+-]?\d{1,3})?", re.ASCII)
+_GROUPED = re.compile(r"(?<![\d.])0\d")
 _TRUTH = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _LARGEST = 2**63 - 1
 
@@ -45,9 +49,13 @@ def _real(value: Any) -> float:
     return number
 
 
+def _from_numpy(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
 def _switch(value: Any) -> bool:
-    if isinstance(value, bool):
-        return value
+    if isinstance(_from_numpy(value), bool):
+        return bool(value)
     if isinstance(value, str) and value.strip().lower() in _TRUTH:
         return _TRUTH[value.strip().lower()]
     raise ValueError("should be true or false")
@@ -55,6 +63,7 @@ def _switch(value: Any) -> bool:
 
 def _items(value: Any) -> tuple[Any, ...]:
     """A list, one item, or text such as `64,64` or `[a, b]`."""
+    value = _from_numpy(value)
     if isinstance(value, str):
         text = value.strip()
         if text[:1] + text[-1:] in ("[]", "()"):
@@ -64,6 +73,10 @@ def _items(value: Any) -> tuple[Any, ...]:
 
 
 def _layers(value: Any) -> tuple[int, ...]:
+    if isinstance(value, str):
+        if _GROUPED.search(value.replace("_", "")):
+            raise ValueError("should be layer sizes without thousands separators, such as [1024]")
+        value = ",".join(value.split())
     try:
         sizes = tuple(_whole(item) for item in _items(value))
     except ValueError:
@@ -74,11 +87,13 @@ def _layers(value: Any) -> tuple[int, ...]:
 
 
 def _keywords(value: Any) -> dict[str, Any]:
+    if value is None:
+        return {}
     if isinstance(value, str):
         try:
-            value = json.loads(value)
-        except (ValueError, RecursionError):
-            raise ValueError('should be a JSON object, such as {"size": 3}') from None
+            value = parse_json(value)
+        except ValueError as error:
+            raise ValueError(f'should be a JSON object, such as {{"size": 3}} ({error})') from None
     if not isinstance(value, Mapping) or not all(isinstance(key, str) for key in value):
         raise ValueError("should map names to values")
     return dict(value)
@@ -155,3 +170,12 @@ Device = Annotated[str, BeforeValidator(_device)]
 def setting(default: Any, group: str, description: str) -> Any:
     """Declare a setting, with its group and line in `--help`."""
     return Field(default, description=description, json_schema_extra={"group": group})
+
+
+def read_value(name: str, value: Any, kind: Any) -> Any:
+    """Read an argument that is no setting as one of the types above, or refuse it by name."""
+    try:
+        return TypeAdapter(kind).validate_python(value)
+    except ValidationError as error:
+        reason = error.errors()[0]["msg"].removeprefix("Value error, ").removeprefix("Input ")
+        raise InputError(f"{name} = {reprlib.repr(value)} {reason}") from None
