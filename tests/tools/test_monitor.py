@@ -1,0 +1,101 @@
+import numpy as np
+import pytest
+
+from backstory.errors import InputError
+from backstory.tools.monitor import merge, read_monitor
+
+FIRST = '#{"t_start": 100.5, "env_id": "Pole"}\n'
+QUOTED = '"#{""t_start"": 100.5"," ""env_id"": ""Pole""}",\n'
+ROWS = "r,l,t\n21.0,21,0.512\n-1234.5,1200,1.25\n3.0,3,12.345678\n"
+CLEAN = FIRST + ROWS
+EXPECTED = [[21, -1234.5, 3], [21, 1200, 3], [0.512, 1.25, 12.345678]]
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(data):
+        path = tmp_path / "monitor.csv"
+        path.write_bytes(data if isinstance(data, bytes) else data.encode())
+        return read_monitor(path)
+
+    return read
+
+
+def table(monitor):
+    return [monitor.columns[name].tolist() for name in "rlt"]
+
+
+SAVED = {
+    "clean": CLEAN,
+    "crlf": CLEAN.replace("\n", "\r\n"),
+    "cr-crlf": CLEAN.replace("\n", "\r\r\n"),
+    "cr": CLEAN.replace("\n", "\r"),
+    "bom": CLEAN.encode("utf-8-sig"),
+    "utf-16-tabs": CLEAN.replace(",", "\t").encode("utf-16"),
+    "utf-16-no-bom": CLEAN.encode("utf-16-be"),
+    "cp1252-title": f"Läufe,,\n\n{CLEAN},,\n".encode("cp1252"),
+    "no-last-line-end": CLEAN[:-1],
+    "quoted-first-line": QUOTED + ROWS,
+    "semicolons": FIRST + ROWS.replace(",", ";"),
+    "decimal-commas": FIRST + ROWS.replace(",", ";").replace(".", ",").replace("1200", "1.200"),
+    "quoted-commas": FIRST + 'r,l,t\n21,21,"0,512"\n"-1.234,5",1200,"1,25"\n3,3,"12,345678"\n',
+    "thousands": CLEAN.replace("-1234.5,1200", '"\u22121,234.50","1,200"'),
+    "rows-in-one-cell": FIRST + "".join(f'"{row}"\n' for row in ROWS.split()),
+    "wide-digits": CLEAN.replace("21.0", "\uff12\uff11.0"),
+    "other-columns": FIRST
+    + ",T, L ,R,x\n0,.512,21,2.1E+01,a\n1,1.25,1200,-1234.5\n2,12.345678,3,3,\n",
+    "repeated-header": CLEAN.replace("3.0,", f"{FIRST}r,l,t\n3.0,"),
+}
+
+
+@pytest.mark.parametrize("name", SAVED)
+def test_the_same_episodes_however_they_were_saved(read, name):
+    monitor = read(SAVED[name])
+    assert (table(monitor), monitor.t_start, monitor.notes) == (EXPECTED, 100.5, [])
+
+
+@pytest.mark.parametrize(
+    "row",
+    ["5.0,5", "5.0,5,1", "nan,5,13\n", "1e999,5,13\n", "5,-5,13\n", "5,5,13,7,7,14\n", '"5,\0\n'],
+)
+def test_a_bad_row_is_skipped_and_reported(read, row):
+    monitor = read(CLEAN + row)
+    assert table(monitor) == EXPECTED
+    assert monitor.notes[0].endswith("skipped 1 unreadable row (line 6)")
+
+
+@pytest.mark.parametrize("text", ["", FIRST[:9], FIRST, FIRST + "r,l", FIRST + "r,l,t\n"])
+def test_a_file_with_no_episodes_yet(read, text):
+    assert table(read(text)) == [[], [], []]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("r;l;t\n1,234;5;2,500\n", "line 2: '1,234' may be a decimal"),
+        ("r;l;t\n21.0;21;0.512345\n9.0;9;12.345.678\n", "line 3: .* thousands mark"),
+        ("r,l,t,r\n1,1,1,2\n", "two columns are named r"),
+        (FIRST + "r,l\n1,1\n", "columns r, l and t .* starts with 'r,l'"),
+        (b"PK\x03\x04", "workbook"),
+    ],
+)
+def test_doubt_gets_a_message(read, text, message):
+    with pytest.raises(InputError, match=message):
+        read(text)
+
+
+def test_a_restarted_clock_is_joined_and_sorted_rows_are_put_back(read):
+    appended = read("r,l,t\n1,1,4\n2,1,8\n3,1,1\n4,1,2\n")
+    assert table(appended)[::2] == [[1, 2, 3, 4], [4, 8, 9, 10]]
+    assert "starts again" in appended.notes[0]
+    by_return = read("r,l,t\n4,1,9\n3,1,6\n2,1,7\n1,1,1\n")
+    assert table(by_return)[::2] == [[1, 3, 2, 4], [1, 6, 7, 9]]
+    assert "sorted" in by_return.notes[0]
+
+
+def test_envs_merge_by_the_time_of_day(read):
+    early = read('#{"t_start": 10}\nr,l,t,is_success\n1,1,1,True\n3,1,9,False\n')
+    late = read('#{"t_start": 15}\nr,l,t\n2,1,0.5\n')
+    merged = merge([late, early])
+    assert table(merged) == [[1, 2, 3], [1, 1, 1], [1, 5.5, 9]]
+    np.testing.assert_equal(merged.columns["is_success"], [1, np.nan, 0])
