@@ -141,18 +141,22 @@ class ReadyEnvs:
         return self._read(observation)
 
     def _reset_some(self, which: Array) -> Columns:
-        if self._is_envpool and self._env is self._core:
-            observation, info = self._env.reset(which.astype(np.int32))
-            order = np.argsort(info["env_id"])[np.argsort(np.argsort(which))]
-            return _rows(self.observations.columns(observation, len(which)), order)
         mask = np.zeros(self.num_envs, np.bool_)
         mask[which] = True
+        if self._is_envpool:
+            # It answers for these envs only. Wrappers do not pass its own argument on.
+            if self._env is self._core:
+                observation, info = self._env.reset(which.astype(np.int32))
+            else:
+                observation, info = self._env.reset(options={"reset_mask": mask})
+            order = np.argsort(info["env_id"])[np.argsort(np.argsort(which))]
+            return _rows(self.observations.columns(observation, len(which)), order)
         if mask.all() and self._mode is not AutoresetMode.DISABLED:
             return _rows(self._read(self._env.reset()[0]), which)
         before = _rows(self._current, ~mask)
         refusal = (
-            f"{type(self._env).__name__} cannot reset only some of its envs (options['reset_mask']),"
-            " which reset_each_round needs; pass an id or a function as env"
+            f"{type(self._env).__name__} cannot reset only some of its envs (the reset_mask "
+            "option), which reset_each_round needs; pass an id or a function as env"
         )
         try:
             observation, _ = self._env.reset(options={"reset_mask": mask.copy()})

@@ -1,0 +1,1 @@
+"""Envs in subprocesses, one each, started afresh and never forked."""

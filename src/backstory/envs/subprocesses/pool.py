@@ -1,0 +1,130 @@
+"""Steps single envs side by side, each in its own subprocess."""
+
+import json
+import os
+import time
+import weakref
+from collections.abc import Sequence
+
+import numpy as np
+
+from backstory.data.actions import ActionSpec
+from backstory.data.observations import ObservationSpec
+from backstory.data.spaces import space_from_json
+from backstory.data.types import Array, Columns
+from backstory.envs.building import Recipe
+from backstory.envs.local import require_same_spaces
+from backstory.envs.pooled import Stepped
+from backstory.envs.subprocesses import wire
+from backstory.envs.subprocesses.process import EnvProcess
+from backstory.envs.subprocesses.shipping import pack
+from backstory.errors import InputError, RunError
+
+# Starting Python and importing the env's module take long on a busy machine, whatever the env.
+_START_SECONDS = 120.0
+_CLOSE_SECONDS = 10.0
+
+
+class SubprocessTraceback(Exception):
+    """The traceback of an error in a subprocess, as the cause of the error raised here."""
+
+
+class ProcessPool:
+    """A `Pool` whose envs may each stay silent for `timeout` seconds."""
+
+    def __init__(
+        self, recipe: Recipe, num_envs: int, ignore_keys: Sequence[str], timeout: float
+    ) -> None:
+        if os.name != "posix":
+            raise InputError('vectorize="async" needs Linux or macOS; use vectorize="sync"')
+        self._timeout = timeout
+        self._fault: str | None = None
+        self._steps = 0
+        self._processes: list[EnvProcess] = []
+        body = pack(recipe, ignore_keys)
+        self._finalizer = weakref.finalize(self, _end_all, self._processes, os.getpid())
+        try:
+            self._start(body, num_envs)
+        except BaseException:
+            self.close()
+            raise
+        self._record = wire.step_record(self.observations)
+
+    def _start(self, body: bytes, num_envs: int) -> None:
+        everyone, patience = list(range(num_envs)), max(self._timeout, _START_SECONDS)
+        for index in everyone:
+            self._processes.append(EnvProcess(index))
+        self._ask(everyone, wire.BUILD, [body] * num_envs, "while starting", patience)
+        answers = self._ask(everyone, wire.BUILD, [], "while it was built", self._timeout)
+        observation_space, action_space = map(space_from_json, json.loads(answers[0]))
+        self.observations = ObservationSpec(observation_space)
+        self.actions = ActionSpec(action_space)
+        for index, answer in enumerate(answers):
+            if answer != answers[0]:
+                observed, acted = map(space_from_json, json.loads(answer))
+                require_same_spaces(index, (observed, acted), (observation_space, action_space))
+                raise InputError(f"the spaces of env {index} and env 0 differ in order or bounds")
+
+    def reset(self, which: list[int], seeds: list[int]) -> Columns:
+        bodies = [b"%d" % seed for seed in seeds]
+        return self._columns(self._records(which, wire.RESET, bodies, "in reset"))
+
+    def step(self, which: list[int], actions: Array) -> Stepped:
+        self._steps += 1
+        bodies = [row.tobytes() for row in np.asarray(actions, np.float32)]
+        records = self._records(which, wire.STEP, bodies, f"at step {self._steps}")
+        success = records["success"]
+        return Stepped(
+            self._columns(records),
+            records["reward"].copy(),
+            records["terminated"].copy(),
+            records["truncated"].copy(),
+            {which[row]: float(success[row]) for row in np.flatnonzero(success == success)},
+        )
+
+    def close(self) -> None:
+        self._fault = "they are closed"
+        self._finalizer()
+
+    def _columns(self, records: Array) -> Columns:
+        return {leaf.name: records[leaf.name].copy() for leaf in self.observations.leaves}
+
+    def _records(self, which: list[int], kind: int, bodies: list[bytes], where: str) -> Array:
+        answers = self._ask(which, kind, bodies, where, self._timeout)
+        return np.frombuffer(b"".join(answers), self._record)
+
+    def _ask(
+        self, which: list[int], kind: int, bodies: list[bytes], where: str, timeout: float
+    ) -> list[bytearray]:
+        """Send each env its body, if there are any, and then gather one answer from each."""
+        if self._fault is not None:
+            raise RunError(f"the envs cannot be used any more: {self._fault}")
+        try:
+            for index, body in zip(which, bodies, strict=False):
+                self._processes[index].send(kind, body, where, timeout)
+            answers = [self._processes[index].receive(where, timeout) for index in which]
+        except BaseException as error:
+            # Answers are left in the pipes, and would be taken for those to the next command.
+            self._fault = str(error) or f"they were interrupted {where}"
+            raise
+        for status, answer in answers:
+            if status == wire.FAILED:
+                report = json.loads(answer)
+                cause = SubprocessTraceback("\n" + report["trace"])
+                raise (InputError if report["is_input"] else RunError)(report["message"]) from cause
+        return [answer for _, answer in answers]
+
+
+def _end_all(processes: list[EnvProcess], owner: int) -> None:
+    # A fork of the trainer inherits this finalizer, but not the envs.
+    if os.getpid() != owner:
+        return
+    deadline = time.monotonic() + _CLOSE_SECONDS
+    try:
+        for process in processes:
+            process.ask_to_close()
+        for process in processes:
+            process.end(max(0.0, deadline - time.monotonic()))
+    finally:
+        for process in processes:
+            process.end(0)

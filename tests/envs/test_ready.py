@@ -1,0 +1,176 @@
+"""Vector envs that the user built."""
+
+import gymnasium as gym
+import numpy as np
+import pytest
+from envs.toy_envs import Counter, Faulty, FourTuple, Nested, play, rows
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
+from gymnasium.wrappers.vector import DictInfoToList, RecordEpisodeStatistics
+from numpy.testing import assert_equal
+
+from backstory.envs.factory import make_envs
+from backstory.errors import BackstoryWarning, InputError, RunError
+
+MODES = pytest.mark.parametrize("mode", list(AutoresetMode))
+
+
+def counters(mode, lengths=(3, 2), **keywords):
+    makers = [lambda n=n: Counter(n) for n in lengths]
+    return SyncVectorEnv(makers, autoreset_mode=mode, **keywords)
+
+
+def transitions(envs, steps):
+    """Each env's real steps, as (observation, next observation, reward, ended, success)."""
+    current = envs.reset()["obs"][:, 0]
+    found = [[] for _ in current]
+    for outcome in play(envs, steps):
+        following = outcome["observation"]["obs"][:, 0]
+        for i, mine in enumerate(found):
+            if outcome["filler"] is None or not outcome["filler"][i]:
+                result = (outcome["reward"][i], outcome["terminated"][i], outcome["success"].get(i))
+                mine.append((current[i], following[i], *result))
+        current = following.copy()
+        current[outcome["restarted"]] = outcome["first_observation"]["obs"][:, 0]
+    return found
+
+
+THREE = [(0, 1, 1, False, None), (1, 2, 1, False, None), (2, 3, 1, True, 1)]
+TWO = [(0, 1, 1, False, None), (1, 2, 1, True, 1)]
+
+
+@MODES
+@pytest.mark.parametrize("wrap", [lambda env: env, RecordEpisodeStatistics, DictInfoToList])
+def test_every_mode_gives_the_same_transitions_although_arrays_are_reused(mode, wrap):
+    envs = make_envs(wrap(counters(mode, copy=False)))
+    three, two = transitions(envs, 12)
+    assert (three[:9], two[:8]) == (THREE * 3, TWO * 4)
+    assert envs.has_filler == (mode is AutoresetMode.NEXT_STEP)
+
+
+@MODES
+def test_overwritten_metadata_does_not_change_the_mode(mode):
+    env = counters(mode)
+    env.metadata["autoreset_mode"] = next(other for other in AutoresetMode if other is not mode)
+    assert transitions(make_envs(gym.vector.VectorWrapper(env)), 8)[0][:6] == THREE * 2
+
+
+def test_final_observations_that_a_subprocess_overwrote_are_pointed_out():
+    env = AsyncVectorEnv([Counter], autoreset_mode=AutoresetMode.SAME_STEP, context="spawn")
+    try:
+        with pytest.warns(BackstoryWarning, match="loses final observations"):
+            transitions(make_envs(env), 48)
+    finally:
+        env.close()
+
+
+@MODES
+def test_nested_spaces(mode):
+    envs = make_envs(
+        SyncVectorEnv([Nested] * 2, autoreset_mode=mode), ignore_keys=["mission", "inner.0"]
+    )
+    envs.reset()
+    for _ in range(30):
+        outcome = envs.step(np.array([[1, 4, 0.25]] * 2, np.float32))
+        real = slice(None) if outcome.filler is None else ~outcome.filler
+        assert (outcome.observation["obs.seen"][real] == [1, 4, 0.5]).all()
+        assert not outcome.first_observation["obs.seen"].any()
+        ended = np.flatnonzero(outcome.terminated | outcome.truncated)
+        assert outcome.success == {i: outcome.reward[i] for i in ended}
+
+
+@MODES
+def test_resetting_some_leaves_the_others_alone(mode):
+    envs = make_envs(counters(mode, (9, 2, 9)))
+    envs.reset()
+    play(envs, 2)
+    assert envs.reset(np.array([0]))["obs"].tolist() == [[0, 0]]
+    outcome = envs.step(rows(0, 0, 0))
+    assert outcome.observation["obs"][:, 0].tolist() == [1, 0 if envs.has_filler else 1, 3]
+    assert outcome.restarted.tolist() == ([1] if envs.has_filler else [])
+
+
+@pytest.mark.parametrize("which", [None, np.array([1])])
+def test_a_reset_takes_the_place_of_the_filler_step(which):
+    envs = make_envs(counters(AutoresetMode.NEXT_STEP))
+    envs.reset()
+    play(envs, 2)
+    envs.reset(which)
+    outcome = envs.step(rows(0, 0))
+    assert not outcome.filler.any() and outcome.observation["obs"][1, 0] == 1
+
+
+def test_a_native_vector_env_steps_but_cannot_reset_some():
+    envs = make_envs(gym.make_vec("CartPole-v1", 4, "vector_entry_point"))
+    envs.reset()
+    outcomes = play(envs, 60)
+    assert sum(outcome["filler"].sum() for outcome in outcomes) > 0
+    assert all((outcome["reward"] == ~outcome["filler"]).all() for outcome in outcomes)
+    with pytest.raises(InputError, match="reset_each_round"):
+        envs.reset(np.array([1]))
+
+
+@pytest.mark.parametrize("kind", ["sync", "vector_entry_point"])
+def test_seeds_repeat_a_run_and_are_not_used_again_after_a_resume(kind):
+    def build(seed):
+        return make_envs(gym.make_vec("CartPole-v1", 3, kind), seed=seed)
+
+    envs, resumed = build(0), build(0)
+    first = envs.reset()["obs"]
+    assert_equal(build(0).reset()["obs"], first)
+    assert not np.isin(build(1).reset()["obs"], first).any()
+    assert resumed.restore(envs.state()) is None
+    assert not np.isin(resumed.reset()["obs"], first).any()
+
+
+def test_the_env_stays_the_users():
+    env = counters(AutoresetMode.SAME_STEP)
+    envs = make_envs(env)
+    transitions(envs, 3)
+    envs.close()
+    assert not env.closed and all(type(one) is Counter for one in env.envs)
+
+
+def test_faults_are_named():
+    envs = make_envs(SyncVectorEnv([lambda: Faulty("raise")]))
+    envs.reset()
+    envs.step(rows(0))
+    with pytest.raises(RunError, match="step 2: ZeroDivisionError"):
+        envs.step(rows(2))
+    with pytest.raises(InputError, match="old gym API"):
+        transitions(make_envs(SyncVectorEnv([FourTuple])), 1)
+
+
+def test_same_step_mode_without_final_observations_is_refused():
+    class Forgetful(gym.vector.VectorWrapper):
+        def step(self, actions):
+            return *super().step(actions)[:4], {}
+
+    with pytest.raises(RunError, match=r"env 1 .*final_obs"):
+        transitions(make_envs(Forgetful(counters(AutoresetMode.SAME_STEP))), 3)
+
+
+class PoolLike:
+    """The interface of envpool before 1.0: no `num_envs`, single spaces, resets by index."""
+
+    observation_space, action_space = Counter.observation_space, Counter.action_space
+    all_env_ids = np.arange(2)
+
+    def __init__(self, batch_size=2):
+        self.config = {"batch_size": batch_size}
+        self.inner = counters(AutoresetMode.NEXT_STEP)
+        self.step = self.inner.step
+
+    def __len__(self):
+        return 2
+
+    def reset(self, env_id=all_env_ids):
+        mask = np.isin(self.all_env_ids, env_id)
+        return self.inner.reset(options={"reset_mask": mask})[0][env_id], {"env_id": env_id}
+
+
+def test_the_envpool_interface():
+    envs = make_envs(PoolLike())
+    assert transitions(envs, 9)[0][:6] == THREE * 2
+    assert envs.reset(np.array([0]))["obs"].tolist() == [[0, 0]]
+    with pytest.raises(InputError, match="batch_size"):
+        make_envs(PoolLike(batch_size=1))
