@@ -1,0 +1,1 @@
+"""The sequence replay that DQN, R2D2 and ACER learn from."""

@@ -1,0 +1,122 @@
+"""What a replay stores for each row, and how many bytes that comes to."""
+
+import os
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+from backstory.data.observations import Leaf
+from backstory.data.replay.priorities import WeightTree
+from backstory.data.replay.rules import WindowRule
+from backstory.data.replay.storage import CompressedColumn, Field, StatePool
+from backstory.errors import InputError
+
+# Below this, LZ4 finds too little to pay for the index that a compressed row needs.
+_LEAST_COMPRESSED_BYTES = 256
+_LINK_BYTES = 8
+_CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+
+
+class ReplayBytes(NamedTuple):
+    """A full replay's bytes. `compressible` is the part of `observations` that LZ4 shrinks."""
+
+    observations: int
+    states: int
+    bookkeeping: int
+    compressible: int
+
+    @property
+    def total(self) -> int:
+        """All bytes, before compression."""
+        return self.observations + self.states + self.bookkeeping
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The sizes of a replay. Nothing is allocated.
+
+    Attributes:
+        capacity: rows in the ring: one a step, and one for each episode's newest observation.
+        outputs: the columns of `Steps.outputs` that are kept, `action` and `reward` among them.
+        state: the parts of the memory's state.
+    """
+
+    capacity: int
+    rule: WindowRule
+    leaves: Sequence[Leaf]
+    outputs: Mapping[str, Field]
+    state: Sequence[Field] = field(default=())
+    frame_stack: int = 1
+    prev_action: bool = False
+    prev_reward: bool = False
+    compress: bool = False
+
+    @property
+    def observations(self) -> dict[str, Field]:
+        """One frame of each leaf, in its own dtype."""
+        return {leaf.name: Field(leaf.shape, leaf.dtype) for leaf in self.leaves}
+
+    @property
+    def stores_state(self) -> bool:
+        """Whether any window starts from a stored state."""
+        return self.rule.stored_state and len(self.state) > 0
+
+    @property
+    def state_room(self) -> int:
+        """The states that a full ring holds."""
+        return -(-self.capacity // self.rule.stride) if self.stores_state else 0
+
+    def compresses(self, column: Field) -> bool:
+        """Whether an observation column is kept as LZ4 blocks."""
+        return self.compress and column.nbytes >= _LEAST_COMPRESSED_BYTES
+
+    def nbytes(self) -> ReplayBytes:
+        """What the replay takes when it is full."""
+        frames = self.observations.values()
+        compressed = [frame for frame in frames if self.compresses(frame)]
+        per_row = _LINK_BYTES + sum(output.nbytes for output in self.outputs.values())
+        per_row += StatePool.SLOT.nbytes * self.stores_state
+        per_row += CompressedColumn.INDEX.nbytes * len(compressed)
+        return ReplayBytes(
+            observations=self.capacity * sum(frame.nbytes for frame in frames),
+            states=self.state_room * sum(part.nbytes for part in self.state),
+            bookkeeping=self.capacity * per_row + WeightTree.bytes_for(self.capacity),
+            compressible=self.capacity * sum(frame.nbytes for frame in compressed),
+        )
+
+    def require_fit(self, memory_bytes: int | None) -> None:
+        """Refuse a replay that cannot fit, even if LZ4 does as well as it ever can."""
+        size = self.nbytes()
+        observations = size.observations - size.compressible + size.compressible // 255
+        needed = observations + size.states + size.bookkeeping
+        if memory_bytes is None or needed <= memory_bytes:
+            return
+        ways_out = ["lower replay_steps"]
+        ways_out += ["raise seq_stride"] * (size.states > observations)
+        shrinkable = any(f.nbytes >= _LEAST_COMPRESSED_BYTES for f in self.observations.values())
+        ways_out += ["set compress"] * (shrinkable and not self.compress)
+        raise InputError(
+            f"the replay cannot fit in memory: replay_steps {self.capacity:,} x "
+            f"{size.observations // self.capacity:,} bytes an observation"
+            f"{', compressed at best' if size.compressible else ''} = {_gb(observations)}, "
+            f"+ {_gb(size.states)} of stored states + {_gb(size.bookkeeping)} of actions, rewards "
+            f"and links = {_gb(needed)}, but this machine has {_gb(memory_bytes)}; "
+            + " or ".join(ways_out)
+        )
+
+
+def _gb(count: int) -> str:
+    return f"{count / 1e9:,.2f} GB"
+
+
+def host_memory_bytes() -> int | None:
+    """The machine's memory, or its container's if that is less; None where neither is known."""
+    limits = []
+    with suppress(AttributeError, ValueError, OSError):
+        limits.append(os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))
+    for path in _CGROUP_LIMITS:
+        with suppress(ValueError, OSError):
+            limits.append(int(Path(path).read_text()))
+    return min((limit for limit in limits if limit > 0), default=None)

@@ -1,0 +1,143 @@
+"""The ring of rows, in which each row links to its neighbours in its episode.
+
+Rows of all episodes share one ring in the order of their arrival, so the oldest row of the ring is
+also the oldest of its episode. A row's serial counts the rows written before it; its place in the
+ring is the serial modulo the capacity. `earlier` and `later` [capacity] hold places, or a mark.
+"""
+
+import numpy as np
+
+from backstory.data.types import Array
+from backstory.kernels.jit import kernel
+
+START, LOST = -1, -2
+"""Marks in `earlier`: the episode starts here, or the row before is not in the ring."""
+
+LAST, TERMINAL = -1, -2
+"""Marks in `later`: no row follows so far, or the episode terminated in this observation."""
+
+
+@kernel
+def append(
+    earlier: Array,
+    later: Array,
+    weights: Array,
+    written: int,
+    tails: Array,
+    first_step: Array,
+    lengths: Array,
+    terminated: Array,
+    reach: int,
+) -> tuple[Array, Array, int]:
+    """Link F fragments into the ring, and zero the `weights` of windows that lose a row.
+
+    `tails` [F] is the serial of the row that a fragment continues from, or -1. That row already
+    holds the fragment's first observation, so it serves as its first row.
+
+    Returns:
+        The serial of each of the fragments' rows [R], the rows whose weight was zeroed, and the
+        new count of rows written.
+    """
+    capacity = len(earlier)
+    serials = np.empty(lengths.sum() + len(lengths), np.int64)
+    # A new row ends at most the windows within reach of it, and none ends twice.
+    ended = np.empty(min(len(serials) * (reach + 1), capacity), np.int64)
+    filled = count = 0
+    for fragment in range(len(lengths)):
+        tail = tails[fragment]
+        continues = tail >= max(written - capacity, 0)
+        if continues:
+            serials[filled] = tail
+            filled += 1
+        for step in range(1 if continues else 0, lengths[fragment] + 1):
+            row = written % capacity
+            if written >= capacity:
+                if later[row] >= 0:
+                    earlier[later[row]] = LOST
+                needy = row
+                for _ in range(reach + 1):
+                    if weights[needy] > 0:
+                        weights[needy] = 0
+                        ended[count] = needy
+                        count += 1
+                    needy = later[needy]
+                    if needy < 0:
+                        break
+            if step == 0:
+                earlier[row] = START if first_step[fragment] == 0 else LOST
+            elif tail % capacity == row:
+                earlier[row] = LOST
+            else:
+                earlier[row] = tail % capacity
+                later[tail % capacity] = row
+            later[row] = LAST
+            serials[filled] = tail = written
+            filled += 1
+            written += 1
+        if terminated[fragment]:
+            later[tail % capacity] = TERMINAL
+    return serials, ended[:count], written
+
+
+@kernel
+def rows_before(
+    earlier: Array, tails: Array, nearest: Array, counts: Array, stride: int, reach: int
+) -> Array:
+    """`counts` rows, `stride` apart, the first of them `nearest` rows before each of `tails`.
+
+    A row is left out unless the ring still holds the `reach` rows before it, or all its episode's.
+    """
+    found = np.empty(counts.sum(), np.int64)
+    filled = 0
+    for chain in range(len(tails)):
+        if counts[chain] == 0:
+            continue
+        farthest = nearest[chain] + (counts[chain] - 1) * stride
+        row, first = tails[chain], filled
+        for distance in range(farthest + reach + 1):
+            if nearest[chain] <= distance <= farthest and (distance - nearest[chain]) % stride == 0:
+                found[filled] = row
+                filled += 1
+            row = earlier[row]
+            if row == LOST:
+                intact = (distance - reach - nearest[chain]) // stride + 1
+                filled = min(filled, first + max(intact, 0))
+            if row < 0:
+                break
+    return found[:filled]
+
+
+@kernel
+def walk(
+    earlier: Array, later: Array, starts: Array, back: int, forward: int
+) -> tuple[Array, Array, Array, Array, Array]:
+    """Follow the links from each of `starts` [S], at most `back` and `forward` times.
+
+    Returns:
+        The rows before each start and the rows from each start on, both flat and in time order;
+        the links followed [S] in each direction; and whether the last row is terminal [S].
+    """
+    before, after = np.zeros(len(starts), np.int64), np.zeros(len(starts), np.int64)
+    terminal = np.empty(len(starts), np.bool_)
+    firsts = starts.copy()
+    for chain in range(len(starts)):
+        while before[chain] < back and earlier[firsts[chain]] >= 0:
+            firsts[chain] = earlier[firsts[chain]]
+            before[chain] += 1
+        row = starts[chain]
+        while after[chain] < forward and later[row] >= 0:
+            row = later[row]
+            after[chain] += 1
+        terminal[chain] = later[row] == TERMINAL
+    leading = np.empty(before.sum(), np.int64)
+    following = np.empty(after.sum() + len(starts), np.int64)
+    led = followed = 0
+    for chain in range(len(starts)):
+        row = firsts[chain]
+        for _ in range(before[chain]):
+            leading[led], row = row, later[row]
+            led += 1
+        for _ in range(after[chain] + 1):
+            following[followed], row = row, later[row]
+            followed += 1
+    return leading, following, before, after, terminal

@@ -1,0 +1,282 @@
+"""`Replay`: takes fragments of interleaved episodes, and gives windows."""
+
+from dataclasses import asdict
+
+import numpy as np
+
+from backstory.data.ragged import starts_of
+from backstory.data.replay import links
+from backstory.data.replay.layout import Layout, host_memory_bytes
+from backstory.data.replay.priorities import WeightTree
+from backstory.data.replay.storage import Column, CompressedColumn, StatePool, restored
+from backstory.data.replay.windows import Windows
+from backstory.data.steps import Steps
+from backstory.data.types import Array, Columns, Tree
+from backstory.errors import InputError
+
+# A window whose error is 0 must still be drawn now and then, since its error can grow again.
+_LEAST_PRIORITY = 1e-6
+_WEIGHT_RANGE = (1e-30, 1e30)
+
+
+class Replay:
+    """A ring of the newest rows. A window is known by the row of its first trained step.
+
+    That row's weight is above 0 from when the window's look-ahead has arrived until the first
+    row that it needs is overwritten.
+
+    Attributes:
+        written: the rows written so far, overwritten ones included.
+    """
+
+    def __init__(
+        self,
+        layout: Layout,
+        priority_exponent: float = 0.0,
+        importance_exponent: float = 0.0,
+        priority_mix: float = 0.9,
+    ) -> None:
+        layout.require_fit(host_memory_bytes())
+        self.layout, self.rule, self.capacity = layout, layout.rule, layout.capacity
+        self.priority_exponent, self.importance_exponent = priority_exponent, importance_exponent
+        self.priority_mix = priority_mix
+        self.written = 0
+        self._earlier = np.zeros(self.capacity, np.int32)
+        self._later = np.zeros(self.capacity, np.int32)
+        self._tree = WeightTree(self.capacity)
+        self._observations: dict[str, Column | CompressedColumn] = {
+            name: (CompressedColumn if layout.compresses(field) else Column)(field, self.capacity)
+            for name, field in layout.observations.items()
+        }
+        self._outputs = {name: Column(f, self.capacity) for name, f in layout.outputs.items()}
+        self._states = (
+            StatePool(layout.state, self.capacity, layout.state_room)
+            if layout.stores_state
+            else None
+        )
+        self._stacked = {
+            leaf.name for leaf in layout.leaves if layout.frame_stack > 1 and leaf.kind != "mask"
+        }
+        # For each open episode, the steps that it has taken and the serial of its newest row.
+        self._open: dict[int, tuple[int, int]] = {}
+
+    @property
+    def ready(self) -> bool:
+        """Whether there is a window to draw."""
+        return self._tree.total > 0
+
+    @property
+    def nbytes(self) -> int:
+        """The bytes allocated; with LZ4 they grow as the ring fills."""
+        stores = [*self._observations.values(), *self._outputs.values()]
+        states = 0 if self._states is None else self._states.nbytes
+        index = self._earlier.nbytes + self._later.nbytes + WeightTree.bytes_for(self.capacity)
+        return sum(store.nbytes for store in stores) + states + index
+
+    def add(self, steps: Steps) -> None:
+        """Take fragments. Each episode's must arrive in order, though some may never come."""
+        if len(steps.lengths) == 0:
+            return
+        if len(set(steps.episode.tolist())) < len(steps.episode):
+            steps = steps.joined()
+        episodes, ended = steps.episode.tolist(), steps.ended
+        known = [self._open.pop(episode, (-1, -1)) for episode in episodes]
+        firsts = steps.first_step.tolist()
+        tails = [
+            tail if at == first else -1 for (at, tail), first in zip(known, firsts, strict=True)
+        ]
+        priority, before = self._tree.largest or 1.0, self.written
+        serials, broken, self.written = links.append(
+            self._earlier,
+            self._later,
+            self._tree.weights,
+            before,
+            np.array(tails),
+            steps.first_step,
+            steps.lengths,
+            steps.terminated,
+            self.rule.reach,
+        )
+        self._tree.set(broken, 0.0)
+        self._store(steps, serials, before)
+
+        taken, newest = steps.first_step + steps.lengths, serials[steps.bootstrap_rows]
+        self._mark_windows(steps.first_step, taken, ended, newest, priority)
+        for episode, over, *place in zip(
+            episodes, ended.tolist(), taken.tolist(), newest.tolist(), strict=True
+        ):
+            if not over:
+                self._open[episode] = (place[0], place[1])
+        if self.written // self.capacity > before // self.capacity:
+            # An abandoned episode is forgotten once the ring has passed over it.
+            self._open = {e: at for e, at in self._open.items() if at[1] >= self._oldest}
+
+    @property
+    def _oldest(self) -> int:
+        return max(self.written - self.capacity, 0)
+
+    def _store(self, steps: Steps, serials: Array, first_new: int) -> None:
+        """Copy the values of the rows that are still in the ring."""
+        rows = serials % self.capacity
+        new = (serials >= max(first_new, self._oldest)).nonzero()[0]
+        for name, column in self._observations.items():
+            frames = steps.inputs[name]
+            column.write(rows[new], frames[new, -1] if name in self._stacked else frames[new])
+        held = serials >= self._oldest
+        for name, output in self._outputs.items():
+            output.write(rows[held], steps.outputs[name][held])
+        if self._states is None:
+            return
+        self._states.release(rows[new])
+        at = steps.state_rows
+        owner = steps.first_rows.searchsorted(at, side="right") - 1
+        offset = at - steps.first_rows[owner]
+        position = steps.first_step[owner] + offset
+        begins = (position + self.rule.burn_in) % self.rule.stride == 0
+        wanted = begins & (position > 0) & (offset < steps.lengths[owner]) & held[at]
+        self._states.write(rows[at[wanted]], tuple(part[wanted] for part in steps.state))
+
+    def _mark_windows(
+        self, first_step: Array, taken: Array, ended: Array, newest: Array, priority: float
+    ) -> None:
+        """Give a weight to each window that these fragments have completed."""
+        rule, tails, held = self.rule, newest % self.capacity, newest >= self._oldest
+        count = rule.count(taken, ended)
+        added = (count - rule.count(first_step)) * held
+        last_start = (count - 1) * rule.stride
+        starts = links.rows_before(
+            self._earlier, tails, taken - last_start, added, rule.stride, rule.reach
+        )
+        self._tree.set(starts, priority)
+        if self._states is not None and ended.any():
+            # States were kept for later windows, which an ended episode will never have.
+            spare = (taken - np.maximum(last_start - rule.burn_in, 0)) * (ended & held)
+            self._states.release(links.rows_before(self._earlier, tails, 0 * spare, spare, 1, 0))
+
+    def sample(self, count: int, generator: np.random.Generator) -> Windows:
+        """Draw `count` windows, with replacement."""
+        if not self.ready:
+            raise LookupError("the replay holds no window yet")
+        return self._windows(self._tree.draw(generator.random(count)))
+
+    def everything(self) -> Windows:
+        """Each window once."""
+        return self._windows(np.flatnonzero(self._tree.weights))
+
+    def _windows(self, starts: Array) -> Windows:
+        rule = self.rule
+        burn_in_rows, rows, before, after, terminated = links.walk(
+            self._earlier, self._later, starts, rule.burn_in, rule.seq_len + rule.look_ahead - 1
+        )
+        burn_in, trained, look_ahead = rule.split(before, after)
+        if self._states is None:
+            state, initial = (), np.ones(len(starts), bool)
+        else:
+            firsts, burns = starts.copy(), burn_in > 0
+            firsts[burns] = burn_in_rows[starts_of(burn_in)[burns]]
+            state, initial = self._states.read(firsts)  # type: ignore[assignment]
+        weights = None
+        if self.priority_exponent > 0 and len(starts):
+            chances = self._tree.weights[starts]
+            weights = (chances.min() / chances) ** np.float32(self.importance_exponent)
+        return Windows(
+            inputs_at=self.inputs_at,
+            burn_in_rows=burn_in_rows,
+            rows=rows,
+            burn_in=burn_in,
+            trained=trained,
+            lengths=trained + look_ahead,
+            outputs={name: column.read(rows) for name, column in self._outputs.items()},
+            terminated=terminated,
+            state=state,
+            initial=initial,
+            keys=self._oldest + (starts - self._oldest) % self.capacity,
+            weights=weights,
+        )
+
+    def inputs_at(self, rows: Array) -> Columns:
+        """What the policy was shown at some rows of a window, as `Steps.inputs` has it."""
+        stacks = rows
+        if self._stacked:
+            stacks = np.empty((len(rows), self.layout.frame_stack), np.int64)
+            stacks[:, -1] = rows
+            for depth in range(self.layout.frame_stack - 1, 0, -1):
+                earlier = self._earlier[stacks[:, depth]]
+                stacks[:, depth - 1] = np.where(earlier < 0, stacks[:, depth], earlier)
+        inputs = {
+            name: column.read(stacks if name in self._stacked else rows)
+            for name, column in self._observations.items()
+        }
+        for name, wanted, at_start in (
+            ("action", self.layout.prev_action, np.nan),
+            ("reward", self.layout.prev_reward, 0.0),
+        ):
+            if wanted:
+                earlier = self._earlier[rows]
+                inputs[f"prev_{name}"] = previous = self._outputs[name].read(earlier.clip(0))
+                previous[earlier < 0] = at_start
+        return inputs
+
+    def prioritise(self, windows: Windows, errors: Array) -> None:
+        """Set priorities from the errors [N] of the trained steps, if draws are prioritised."""
+        if self.priority_exponent > 0:
+            sizes, firsts = np.abs(errors, dtype=np.float64), starts_of(windows.trained)
+            largest = np.maximum.reduceat(sizes, firsts)
+            mean = np.add.reduceat(sizes, firsts) / windows.trained
+            priorities = self.priority_mix * largest + (1 - self.priority_mix) * mean
+            self.set_priorities(windows.keys, priorities)
+
+    def set_priorities(self, keys: Array, priorities: Array) -> None:
+        """Set priorities [S]. A window that has left the replay since it was drawn is ignored."""
+        rows = keys % self.capacity
+        held = (keys >= self._oldest) & (self._tree.weights[rows] > 0)
+        weights = np.maximum(priorities[held], _LEAST_PRIORITY) ** self.priority_exponent
+        self._tree.set(rows[held], weights.clip(*_WEIGHT_RANGE))
+
+    def priorities(self, keys: Array) -> Array:
+        """The priorities [S] of windows in a prioritised replay."""
+        return np.asarray(self._tree.weights[keys % self.capacity] ** (1 / self.priority_exponent))
+
+    def _identity(self) -> Tree:
+        """What cannot change while the replay holds rows."""
+        compressed = [n for n, c in self._observations.items() if isinstance(c, CompressedColumn)]
+        return {
+            "replay_steps": self.capacity,
+            "compress": compressed,
+            "priority_exponent": self.priority_exponent,
+            **asdict(self.rule),
+        }
+
+    def state(self) -> Tree:
+        """Everything held, as views: it is valid until the replay next changes."""
+        filled = min(self.written, self.capacity)
+        columns = {**self._observations, **self._outputs}
+        return {
+            "identity": self._identity(),
+            "written": self.written,
+            "earlier": self._earlier[:filled],
+            "later": self._later[:filled],
+            "weights": self._tree.weights[:filled],
+            "open": np.array([(e, *at) for e, at in self._open.items()], np.int64).reshape(-1, 3),
+            "columns": [column.state(filled) for column in columns.values()],
+            "states": None if self._states is None else self._states.state(filled),
+        }
+
+    def load(self, state: Tree) -> None:
+        """Go back to `state`, whose arrays the replay may keep and write to."""
+        for name, value in self._identity().items():
+            if state["identity"][name] != value:
+                raise InputError(
+                    f"the saved replay has {name} = {state['identity'][name]}, but these settings "
+                    f"give {value}; resume with the run's own replay settings"
+                )
+        self.written = state["written"]
+        self._earlier = restored(state["earlier"], self.capacity)
+        self._later = restored(state["later"], self.capacity)
+        self._tree.load(state["weights"])
+        self._open = {episode: (at, tail) for episode, at, tail in state["open"].tolist()}
+        columns = {**self._observations, **self._outputs}
+        for column, saved in zip(columns.values(), state["columns"], strict=True):
+            column.load(saved)
+        if self._states is not None:
+            self._states.load(state["states"])
