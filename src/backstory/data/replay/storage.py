@@ -67,7 +67,8 @@ class Column:
 class CompressedColumn:
     """A `Column` whose rows are LZ4 blocks. They must be written in the order of the ring.
 
-    Blocks lie end to end in chunks, so the oldest chunk is freed as the ring moves on.
+    Blocks lie end to end in chunks, so the oldest chunk is freed as the ring moves on. The first
+    row ever written is LZ4's dictionary, so that a fixed background costs almost nothing.
     """
 
     INDEX = Field((2,), np.int64)
@@ -79,6 +80,7 @@ class CompressedColumn:
         self._index = self.INDEX.zeros(capacity)  # offset since the run began, and size
         self._chunks: dict[int, Array] = {}
         self._end = 0
+        self._dictionary = field.zeros(1)
 
     @property
     def nbytes(self) -> int:
@@ -86,8 +88,10 @@ class CompressedColumn:
 
     def write(self, rows: Array, values: Array) -> None:
         values = np.ascontiguousarray(values, self._field.dtype).reshape(len(rows), -1)
+        if self._end == 0:
+            self._dictionary.flat = values[0]
         for row, value in zip(rows.tolist(), values, strict=True):
-            block = lz4.block.compress(value, store_size=False)
+            block = lz4.block.compress(value, store_size=False, dict=self._dictionary)
             chunk, start = divmod(self._end, self._chunk_bytes)
             if start + len(block) > self._chunk_bytes:
                 chunk, start = chunk + 1, 0
@@ -103,20 +107,22 @@ class CompressedColumn:
     def read(self, rows: Array) -> Array:
         # Frame stacks ask for each row several times.
         distinct, places = np.unique(rows, return_inverse=True)
-        frames = []
-        for offset, size in self._index[distinct].tolist():
+        frames, size = [], self._field.nbytes
+        for offset, length in self._index[distinct].tolist():
             chunk, start = divmod(offset, self._chunk_bytes)
-            block = self._chunks[chunk].data[start : start + size]
-            frames.append(lz4.block.decompress(block, uncompressed_size=self._field.nbytes))
+            block = self._chunks[chunk].data[start : start + length]
+            frames.append(lz4.block.decompress(block, size, dict=self._dictionary))
         values = np.frombuffer(b"".join(frames), self._field.dtype)
         return values.reshape(len(distinct), *self._field.shape)[places.reshape(rows.shape)]
 
     def state(self, filled: int) -> Tree:
         chunks = {str(number): chunk for number, chunk in self._chunks.items()}
-        return {"index": self._index[:filled], "chunks": chunks, "end": self._end}
+        index = self._index[:filled]
+        return {"index": index, "chunks": chunks, "end": self._end, "dictionary": self._dictionary}
 
     def load(self, state: Tree) -> None:
         self._index, self._end = restored(state["index"], len(self._index)), state["end"]
+        self._dictionary = restored(state["dictionary"], 1)
         self._chunks = {
             number: restored(state["chunks"][str(number)], self._chunk_bytes)
             for number in sorted(map(int, state["chunks"]))
