@@ -1,0 +1,52 @@
+"""Lists the commands, and runs the one that was asked for."""
+
+import sys
+from collections.abc import Sequence
+
+from cyclopts import App, CycloptsError, Parameter, UnknownOptionError
+
+from backstory import __version__
+from backstory.cli.eval import evaluate
+from backstory.cli.flags import flag_for_synonym, join_values
+from backstory.cli.outcome import exit_status
+from backstory.cli.plot import plot
+from backstory.cli.terminal import PlainConsole
+from backstory.cli.train import train
+from backstory.errors import InputError
+
+COMMANDS = {"train": train, "eval": evaluate, "plot": plot}
+
+
+def build_app() -> App:
+    """The parser of every command."""
+    app = App(
+        name="backstory",
+        help="Train reinforcement-learning agents that have memory.",
+        version=__version__,
+        help_format="plaintext",
+        default_parameter=Parameter(allow_repeating=False, negative=()),
+        console=PlainConsole(sys.stdout),
+        result_action="return_value",
+    )
+    for order, (name, command) in enumerate(COMMANDS.items()):
+        app.command(command, name=name, sort_key=order)
+    return app
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Run the command line, and return the exit status."""
+    tokens = list(sys.argv[1:] if arguments is None else arguments)
+    return exit_status(lambda: _run(tokens))
+
+
+def _run(tokens: list[str]) -> None:
+    try:
+        build_app()(join_values(tokens), exit_on_error=False, print_error=False)
+    except UnknownOptionError as error:
+        given = (error.token.keyword or error.token.value).partition("=")[0]
+        meant = flag_for_synonym(given)
+        if any(meant in argument.names for argument in error.argument_collection):
+            raise InputError(f"Unknown option: {given}. Did you mean {meant}?") from None
+        raise InputError(str(error)) from None
+    except CycloptsError as error:
+        raise InputError(str(error)) from None

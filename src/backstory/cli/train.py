@@ -1,0 +1,146 @@
+"""The command `backstory train`."""
+
+import os
+import re
+import shlex
+import signal
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from itertools import count
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import backstory
+from backstory.cli.dashboard import clock, number
+from backstory.cli.flags import (
+    NO_FLAGS,
+    TRUST_HELP,
+    SettingFlags,
+    Source,
+    flag,
+    option,
+    settings_from,
+)
+from backstory.cli.progress import Report, progress
+from backstory.cli.terminal import OutputClosedError, reserved_stdout, tell
+from backstory.errors import InputError
+from backstory.settings import Settings, from_mapping
+from backstory.settings.sources import declarations, gather, presets
+from backstory.settings.values import is_reference
+
+if TYPE_CHECKING:
+    from backstory.training.trainer import Trainer
+
+RUNS = Path("runs")
+
+
+def train(
+    source: Source = None,
+    /,
+    *,
+    out: Annotated[Path | None, option("DIR", "The run folder. Default: new, in runs/.")] = None,
+    resume: Annotated[Path | None, option("DIR", "Go on with this run or checkpoint.")] = None,
+    trust: Annotated[bool, option(None, TRUST_HELP)] = False,
+    flags: SettingFlags = NO_FLAGS,
+) -> None:
+    """Train an agent."""
+    display = _Display()
+    with reserved_stdout() as results, ExitStack() as stack:
+        if resume is not None:
+            changes = _changes(resume, source, flags)
+            trainer = backstory.Trainer.resume(
+                resume, out=out, trust=trust, callbacks=[display], **changes
+            )
+        else:
+            settings = _new_settings(source, flags, trust)
+            folder = out or stack.enter_context(fresh_folder(settings))
+            trainer = backstory.Trainer(settings, out=folder, callbacks=[display])
+        stack.enter_context(trainer)
+        if out is None:
+            tell(f"Writing to {trainer.out}")
+        with progress(results, trainer.settings) as display.show:
+            report = trainer.run()
+    if not display.closed:
+        tell(summary(trainer, report))
+
+
+def _new_settings(source: str | None, flags: Mapping[str, Any], trust: bool) -> Settings:
+    if trust:
+        raise InputError("--trust has no effect here: it needs --resume")
+    settings = settings_from(source, flags)
+    if settings.env is None:
+        raise InputError(
+            f"env is not set: give --env, a settings file, or a preset ({', '.join(presets())})"
+        )
+    return settings
+
+
+def _changes(run: Path, source: str | None, flags: Mapping[str, Any]) -> dict[str, Any]:
+    changes = gather(source, flags)
+    # A file's key must not pass for one of resume's own keywords. Validating it names the nearest.
+    from_mapping({name: changes[name] for name in changes.keys() - {"algo", *declarations()}})
+    if not os.path.exists(run.expanduser()):
+        raise InputError(f"--resume: there is no run folder or checkpoint at {run}")
+    return changes
+
+
+@contextmanager
+def fresh_folder(settings: Settings) -> Iterator[Path]:
+    """A new folder in runs/, which is removed again if nothing is written to it."""
+    env = re.sub(r"[^\w.-]+", "-", str(settings.env), flags=re.ASCII)[-60:]
+    name = f"{env}-{settings.algo}-{time.strftime('%Y%m%d-%H%M%S')}".lstrip(".-")
+    try:
+        RUNS.mkdir(exist_ok=True)
+        # Making the folder is what claims it: a sweep starts many runs in one second.
+        for attempt in count(1):
+            folder = RUNS / (name if attempt == 1 else f"{name}-{attempt}")
+            with suppress(FileExistsError):
+                folder.mkdir()
+                break
+    except OSError as error:
+        raise InputError(f"cannot make a folder in {RUNS} ({error.strerror}); give --out") from None
+    try:
+        yield folder
+    finally:
+        with suppress(OSError):
+            folder.rmdir()
+
+
+class _Display:
+    """The trainer's callback. It is made first, and told how to show reports once that is known."""
+
+    show: Callable[[Report], None]
+    closed = False
+
+    def __call__(self, trainer: "Trainer", report: Report) -> None:
+        try:
+            self.show(report)
+        except OutputClosedError:
+            # The trainer answers this by writing a checkpoint and stopping.
+            self.closed = True
+            signal.raise_signal(signal.SIGTERM)
+
+
+def summary(trainer: "Trainer", report: Report) -> str:
+    """Why the run stopped, where it is, and the commands that may come next."""
+    settings, reason = trainer.settings, str(trainer.stop_reason)
+    by_rule = reason in type(settings).model_fields
+    why = f"Reached {reason} {number(getattr(settings, reason))}" if by_rule else f"Got {reason}"
+    figures = f"{number(report.get('env_steps'))} steps in {clock(report.get('seconds') or 0)}"
+    if report.get("return_mean") is not None:
+        figures += f", mean return {number(report['return_mean'])}"
+    lines = [f"{why}: {figures}."]
+    if trainer.out is not None:
+        run = shlex.quote(str(trainer.out))
+        # A checkpoint's modules are imported only if they are named again.
+        named = {name: getattr(settings, name) for name in ("env", "encoder", "memory")}
+        again = "".join(
+            f" {flag(name)} {shlex.quote(value)}"
+            for name, value in named.items()
+            if is_reference(value)
+        )
+        lines += [f"The run is in {trainer.out}", f"Evaluate it:  backstory eval {run}{again}"]
+        if not by_rule:
+            lines.append(f"Go on:        backstory train --resume {run}{again}")
+    return "\n".join(lines)

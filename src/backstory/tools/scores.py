@@ -1,0 +1,57 @@
+"""The result of an evaluation, and its statistics."""
+
+import math
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Self
+
+import numpy as np
+
+MAX_EPISODE_LEN = 200_000
+"""By default, an episode of this many steps is taken for one that never ends."""
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """How a policy did. A figure that is undefined is None.
+
+    Attributes:
+        mean, std: of the returns. `std` is the sample's, with n - 1.
+        interval: the 95% confidence interval of the mean, by Student's t.
+        success_rate: over all episodes, if the last `info` of any had `is_success` or `success`.
+        returns, lengths: of each episode, in raw rewards and in steps.
+    """
+
+    mean: float
+    std: float | None
+    interval: tuple[float, float] | None
+    success_rate: float | None
+    returns: tuple[float, ...] = field(repr=False)
+    lengths: tuple[int, ...] = field(repr=False)
+
+    @classmethod
+    def of(
+        cls, returns: Sequence[float], lengths: Sequence[int], successes: Sequence[float] = ()
+    ) -> Self:
+        """Sum up episodes. Some envs mention success only when it happens, so none is a failure."""
+        count, mean = len(returns), statistics.fmean(returns)
+        std, interval = None, None
+        if count > 1:
+            std = statistics.stdev(returns)
+            margin = student_95(count - 1) * std / math.sqrt(count)
+            interval = (mean - margin, mean + margin)
+        success_rate = math.fsum(successes) / count if successes else None
+        return cls(mean, std, interval, success_rate, tuple(returns), tuple(lengths))
+
+
+def student_95(freedom: int) -> float:
+    """The t for which P(|T| < t) = 0.95, to about seven digits.
+
+    With T = sqrt(freedom) tan(a), the angle a has a density in proportion to cos(a)^(freedom - 1).
+    """
+    root = math.sqrt(freedom)
+    angles = np.linspace(0, min(math.pi / 2, 10 / root), 20_001)
+    density = np.cos((angles[1:] + angles[:-1]) / 2) ** (freedom - 1)
+    mass = np.cumsum(density)
+    return root * math.tan(np.interp(0.95 * mass[-1], mass, angles[1:]))
