@@ -68,9 +68,9 @@ def find_recipe(env: Any, env_kwargs: Mapping[str, Any]) -> Recipe:
     name = repr(env) if isinstance(env, str) else describe(env)
     found = _look_up(env) if isinstance(env, str) else env
     if isinstance(found, EnvSpec):
-        # Gymnasium's checker would add a call to every step, and repeat our own checks.
+        # These wrappers would add calls to every step, for checks that we make ourselves.
         spec = copy(found)
-        spec.disable_env_checker = True
+        spec.disable_env_checker, spec.order_enforce = True, False
         found = partial(gymnasium.make, spec)
     if not callable(found):
         raise InputError(f"env: {name} is neither an id nor a function that returns an env")

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from gymnasium.spaces import Discrete
 
 from backstory.data.actions import ActionSpec
 from backstory.data.observations import ObservationSpec
@@ -20,7 +21,7 @@ _OLD_API = (
     "follows the old gym API. reset(seed=...) should return (observation, info), and step should "
     "return (observation, reward, terminated, truncated, info)"
 )
-_NUMBERS = frozenset({float, int, np.float64, np.float32, np.int64})
+_NUMBERS = frozenset({int, np.float64, np.float32, np.int64})
 
 
 class LocalPool:
@@ -33,6 +34,11 @@ class LocalPool:
         except BaseException:
             self.close()
             raise
+        leaves = self.observations.leaves
+        self._record = np.dtype([(leaf.name, leaf.dtype, leaf.shape) for leaf in leaves])
+        # NumPy integers, as Gymnasium's vector envs pass: its `contains` is slower on an `int`.
+        is_discrete = isinstance(self.actions.space, Discrete)
+        self._singles = self.actions.to_env if is_discrete else self.actions.to_list
         # For messages: an env's step is the pool's count, less the count at its last reset.
         self._calls = 0
         self._began = dict.fromkeys(indices, 0)
@@ -57,30 +63,29 @@ class LocalPool:
             )
 
     def reset(self, which: list[int], seeds: list[int]) -> Columns:
-        columns = self.observations.empty(len(which))
-        for row, (index, seed) in enumerate(zip(which, seeds, strict=True)):
+        records = []
+        for index, seed in zip(which, seeds, strict=True):
             self._began[index] = self._calls
             try:
                 result = self._envs[index].reset(seed=seed)
                 if not (isinstance(result, tuple) and len(result) == 2 and _is_info(result[1])):
                     raise _OldApiError
-                self._write(result[0], columns, row)
+                records.append(self._encode(result[0]))
             except Exception as error:
                 raise _failure(index, "in reset", error) from error
-        return columns
+        return self._decode(records)
 
     def step(self, which: list[int], actions: Array) -> Stepped:
         count, envs = len(which), self._envs
-        columns, rewards = self.observations.empty(count), np.empty(count)
+        records, rewards = [], []
         terminations, truncations = np.zeros(count, np.bool_), np.zeros(count, np.bool_)
         success: dict[int, float] = {}
         # One array in the right form is the common case, and is spared a call.
         leaf = self.observations.leaves[0]
         plain = None if leaf.path else np.ndarray
-        shape, dtype, column = leaf.shape, leaf.dtype, columns[leaf.name]
+        shape, dtype = leaf.shape, leaf.dtype
         self._calls += 1
-        for row, action in enumerate(self.actions.to_list(actions)):
-            index = which[row]
+        for index, action in zip(which, self._singles(actions), strict=True):
             try:
                 observation, reward, terminated, truncated, info = envs[index].step(action)
                 # It is copied at once, since envs may share and reuse their arrays.
@@ -89,18 +94,21 @@ class LocalPool:
                     and observation.shape == shape
                     and observation.dtype is dtype
                 ):
-                    column[row] = observation
+                    records.append(observation.tobytes())
                 else:
-                    self._write(observation, columns, row)
-                rewards[row] = reward if type(reward) in _NUMBERS else _number(reward)
+                    records.append(self._encode(observation))
+                rewards.append(reward if type(reward) is float else _number(reward))
                 if terminated or truncated:
+                    row = len(rewards) - 1
                     terminations[row], truncations[row] = bool(terminated), bool(truncated)
-                    if (value := read_success(info)) is not None:
+                    if info and (value := read_success(info)) is not None:
                         success[index] = value
             except Exception as error:
                 step = self._calls - self._began[index]
                 raise _failure(index, f"at step {step} of its episode", error) from error
-        return Stepped(columns, rewards, terminations, truncations, success)
+        return Stepped(
+            self._decode(records), np.array(rewards, np.float64), terminations, truncations, success
+        )
 
     def close(self) -> None:
         while self._envs:
@@ -111,7 +119,9 @@ class LocalPool:
                 message = f"env {index} failed to close ({cause_of(error)})"
                 warnings.warn(message, BackstoryWarning, stacklevel=2)
 
-    def _write(self, observation: Any, columns: Columns, row: int) -> None:
+    def _encode(self, observation: Any) -> bytes:
+        """An observation as one record: bytes are the cheapest copy of a small array."""
+        record = b""
         for leaf in self.observations.leaves:
             try:
                 value = np.asarray(pick(observation, leaf.path))
@@ -119,12 +129,19 @@ class LocalPool:
                 break
             if value.shape != leaf.shape or value.dtype != leaf.dtype:
                 break
-            columns[leaf.name][row] = value
+            record += value.tobytes()
         else:
-            return
+            return record
         # This casts what can be cast, and explains what cannot.
-        for name, value in self.observations.columns(observation).items():
-            columns[name][row] = value[0]
+        return b"".join(part.tobytes() for part in self.observations.columns(observation).values())
+
+    def _decode(self, records: list[bytes]) -> Columns:
+        joined, leaves = bytearray().join(records), self.observations.leaves
+        if len(leaves) == 1:
+            (leaf,) = leaves
+            return {leaf.name: np.ndarray((len(records), *leaf.shape), leaf.dtype, joined)}
+        table = np.frombuffer(joined, self._record)
+        return {leaf.name: table[leaf.name].copy() for leaf in leaves}
 
 
 def require_same_spaces(index: int, spaces: tuple[Any, Any], first: tuple[Any, Any]) -> None:
@@ -152,14 +169,16 @@ class _OldApiError(Exception):
 
 
 def _is_info(value: Any) -> bool:
-    return value is None or isinstance(value, Mapping)
+    return value is None or isinstance(value, (dict, Mapping))
 
 
-def _number(reward: Any) -> Array:
+def _number(reward: Any) -> float:
+    if type(reward) in _NUMBERS:
+        return float(reward)
     value = np.asarray(reward)
     if value.shape != () or value.dtype.kind not in "biuf":
         raise InputError(f"the reward is {reward!r:.80}, but should be one number")
-    return value
+    return float(value)
 
 
 def _failure(index: int, where: str, error: Exception) -> BackstoryError:

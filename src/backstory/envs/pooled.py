@@ -81,7 +81,7 @@ class PooledEnvs:
         if (steps := self._log.restore(state["log"])) is None:
             return None
         self._started = True
-        current = self._pool.reset(self._all, self._seeds.latest(self._all))
+        current = self._pool.reset(self._all, self._seeds.latest())
         for which, actions in steps:
             try:
                 stepped = self._pool.step(which, actions)

@@ -25,14 +25,17 @@ class Seeds:
 
     def take(self, which: list[int]) -> list[int]:
         """The seeds of new episodes in these envs."""
+        numbers, seeds = self.numbers, []
         for index in which:
-            self.numbers[index] += len(self.numbers)
-        return self.latest(which)
+            number = numbers.item(index)
+            numbers[index] = number + len(numbers)
+            seeds.append((self.base + number * self.stride) & _MASK)
+        return seeds
 
-    def latest(self, which: list[int]) -> list[int]:
-        """The seeds that these envs took last."""
-        numbers, count = self.numbers, len(self.numbers)
-        return [(self.base + (numbers.item(i) - count) * self.stride) & _MASK for i in which]
+    def latest(self) -> list[int]:
+        """The seed that each env took last."""
+        self.numbers -= len(self.numbers)
+        return self.take(list(range(len(self.numbers))))
 
     def state(self) -> Tree:
         """What `restore` needs."""
