@@ -130,7 +130,7 @@ class PlainReplay:
                 start % rule.stride == 0
                 and start < steps
                 and needed
-                and (end or (whole and not rule.complete_episodes))
+                and (end or whole)
                 and (episode, max(start - rule.burn_in - rule.history, 0), chain) in rows
             ):
                 burn_in = tuple(range(max(start - rule.burn_in, 0), start))

@@ -40,7 +40,6 @@ def random_layout(generator):
         look_ahead=draw(1, 4),
         history=max(frame_stack - 1, prev_action or prev_reward),
         stored_state=draw(0, 4) > 0 and not whole,
-        complete_episodes=draw(0, 7) == 0,
     )
     return layout_of(
         draw(2, 120),

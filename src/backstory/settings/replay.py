@@ -178,6 +178,7 @@ class R2D2(DQN):
     priority_exponent: NonNegative = 0.9
     n_step: Size = 5
     rescale_values: Switch = True
+    epsilon_start: Fraction = 0.4
     epsilon_end: Fraction = 0.4
     epsilon_spread: NonNegative = 7.0
 

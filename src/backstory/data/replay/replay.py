@@ -1,5 +1,6 @@
 """`Replay`: takes fragments of interleaved episodes, and gives windows."""
 
+from collections.abc import Collection
 from dataclasses import asdict
 
 import numpy as np
@@ -110,6 +111,14 @@ class Replay:
         if self.written // self.capacity > before // self.capacity:
             # An abandoned episode is forgotten once the ring has passed over it.
             self._open = {e: at for e, at in self._open.items() if at[1] >= self._oldest}
+
+    def truncate(self, episodes: Collection[int] | None) -> None:
+        """End open episodes (None: all) at their newest row, which readies their last windows."""
+        gone = [*self._open] if episodes is None else [e for e in episodes if e in self._open]
+        if gone:
+            taken, newest = np.array([self._open.pop(episode) for episode in gone]).T
+            ended = np.ones(len(gone), bool)
+            self._mark_windows(taken, taken, ended, newest, self._tree.largest or 1.0)
 
     @property
     def _oldest(self) -> int:

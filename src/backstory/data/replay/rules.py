@@ -32,7 +32,6 @@ class WindowRule:
         look_ahead: rows after the trained steps that targets read.
         history: earlier steps that a row's inputs are gathered from.
         stored_state: whether burn-in starts from the actor's state, not from the initial one.
-        complete_episodes: whether no window is ready until its episode has ended.
     """
 
     seq_len: int
@@ -41,7 +40,6 @@ class WindowRule:
     look_ahead: int = 1
     history: int = 0
     stored_state: bool = True
-    complete_episodes: bool = False
 
     @classmethod
     def of(cls, settings: OffPolicy) -> Self:
@@ -54,7 +52,6 @@ class WindowRule:
             settings.look_ahead_len,
             max(settings.frame_stack - 1, int(settings.prev_action or settings.prev_reward)),
             settings.start_state == "stored" and seq_len != WHOLE_EPISODE,
-            settings.batch_mode == "complete_episodes",
         )
 
     @property
@@ -75,8 +72,6 @@ class WindowRule:
         In an open episode a window waits for its whole look-ahead, so that no return is cut short.
         """
         in_all = np.maximum(steps - self.seq_len + self.stride - 1, 0) // self.stride + 1
-        if self.complete_episodes:
-            return in_all * ended
         spare = steps - (self.seq_len + self.look_ahead - 1 - self.stride)
         return np.where(ended, in_all, np.maximum(spare // self.stride, 0))
 

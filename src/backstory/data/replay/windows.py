@@ -45,9 +45,14 @@ class Windows:
     weights: Array | None = None
 
     @cached_property
+    def firsts(self) -> Array:
+        """[S] the place in `rows` of each window's first trained step."""
+        return starts_of(self.lengths)
+
+    @cached_property
     def steps(self) -> Array:
         """[N] the places in `rows` of the trained steps."""
-        return ranges(starts_of(self.lengths), self.trained)
+        return ranges(self.firsts, self.trained)
 
 
 def fresh_windows(steps: Steps, seq_len: int) -> Windows:
