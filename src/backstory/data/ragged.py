@@ -19,3 +19,15 @@ def ranges(starts: Array, lengths: Array) -> Array:
 def positions(lengths: Array) -> Array:
     """Each item's position in its run: lengths [2, 3] give [0, 1, 0, 1, 2]."""
     return ranges(np.zeros_like(lengths), lengths)
+
+
+def time_major(lengths: Array) -> tuple[Array, Array, Array]:
+    """The layout of a `PackedSequence`.
+
+    Returns the runs [S], longest first; the index [N] of each item, when all first items come
+    first, then all second items, and so on; and the number of runs [T] that reach each position.
+    """
+    order = np.argsort(-lengths, kind="stable")
+    times = positions(lengths[order])
+    rows = ranges(starts_of(lengths)[order], lengths[order])[np.argsort(times, kind="stable")]
+    return order, rows, np.bincount(times)

@@ -10,6 +10,7 @@ from pydantic.fields import FieldInfo
 
 from backstory.errors import InputError
 from backstory.settings.references import describe
+from backstory.settings.spaces import SpaceChoice
 from backstory.settings.values import (
     MEMORIES,
     Count,
@@ -50,6 +51,16 @@ class Settings(BaseModel):
     vectorize: Annotated[Literal["sync", "async"], Word] = setting(
         "sync", ENV, "Step the envs in this process (sync) or in subprocesses (async)."
     )
+    num_workers: Count = setting(
+        0, ENV, "Ray workers that step envs; 0 steps them in this process."
+    )
+    ray_address: str | None = setting(None, ENV, "A Ray cluster to join. Default: start one here.")
+    max_worker_restarts: Count = setting(10, ENV, "How often in a row a worker may be replaced.")
+    collect_while_learning: Switch = setting(
+        False, ENV, "Workers take the next round during the updates. Replay algorithms only."
+    )
+    observation_space: SpaceChoice = setting(None, ENV, "For serve, in place of env: JSON.")
+    action_space: SpaceChoice = setting(None, ENV, "For serve, in place of env: JSON.")
     env_timeout_seconds: Positive = setting(
         120.0, ENV, "How long a subprocess env or a worker may stay silent."
     )
@@ -113,6 +124,12 @@ class Settings(BaseModel):
         1_000_000, RUN, "Steps between checkpoints. One is also written at the end."
     )
     keep_checkpoints: Size = setting(3, RUN, "How many of the newest checkpoints are kept.")
+    loggers: Names = setting((), RUN, "Live curves: tensorboard, visdom, or visdom=URL.")
+    eval_steps: Size | None = setting(
+        None, RUN, "Steps between evaluations. The best one's checkpoint is kept as best.ckpt."
+    )
+    eval_episodes: Size = setting(20, RUN, "Episodes in each of those evaluations.")
+    trace: Switch = setting(False, RUN, "Record the steps of every minibatch in trace.jsonl.")
     max_steps: Size | None = setting(None, RUN, "Stop after this many env steps.")
     max_iterations: Size | None = setting(None, RUN, "Stop after this many iterations.")
     max_seconds: Positive | None = setting(None, RUN, "Stop after this much training time.")
@@ -151,7 +168,7 @@ class Settings(BaseModel):
 
     def to_dict(self) -> dict[str, Any]:
         """Every setting as JSON data. A Python object is only described."""
-        data = {"algo": self.algo, **{name: value for name, value in self}}
+        data = {"algo": self.algo, **dict(self)}
         return dict(json.loads(json.dumps(_plain(data))))
 
     @classmethod
@@ -190,6 +207,7 @@ class Settings(BaseModel):
                     f"seq_stride {self.seq_stride} is more than seq_len {self.seq_len}, "
                     "so the steps between sequences would never be trained"
                 )
+        self._only_when(self.eval_steps is not None, "eval_steps", "eval_episodes")
         decays = self.lr_schedule != "constant"
         self._only_when(decays, "lr_schedule linear or cosine", "lr_end", "lr_decay_steps")
         if decays:
@@ -203,6 +221,12 @@ class Settings(BaseModel):
     def _complete_env(self) -> None:
         ready = hasattr(self.env, "num_envs") and not callable(self.env)
         self._only_when(not ready, "an env that Backstory builds", "env_kwargs", "vectorize")
+        self._only_when(not ready, "an env that Backstory builds", "num_workers")
+        for_workers = ("ray_address", "max_worker_restarts", "collect_while_learning")
+        self._only_when(self.num_workers > 0, "num_workers above 0", *for_workers)
+        replays = "replay_steps" in type(self).model_fields
+        self._only_when(replays, "DQN, R2D2 or ACER", "collect_while_learning")
+        self._only_when(self.env is None, "to replace env", "observation_space", "action_space")
         if ready:
             if "num_envs" in self.model_fields_set and self.num_envs != self.env.num_envs:
                 raise InputError(

@@ -1,0 +1,259 @@
+"""`Actor`: the memory of each live episode, and the only writer of `Steps`."""
+
+from collections.abc import Mapping
+from typing import NamedTuple, NoReturn
+
+import numpy as np
+
+from backstory.acting.log import Log
+from backstory.data.steps import Episode, StateRule, Steps
+from backstory.data.types import Array, Columns, Tree
+from backstory.errors import RunError
+from backstory.policy.heads import Draw
+from backstory.policy.policy import NoLegalActionError, Policy
+
+Slots = Array | slice
+"""Some of an actor's slots, as distinct indices or as a slice."""
+ALL = slice(None)
+_NEVER = np.iinfo(np.int64).max
+_LARGEST = float(np.finfo(np.float32).max)
+
+
+class Harvest(NamedTuple):
+    """What has happened since the last one.
+
+    Attributes:
+        steps: the steps taken, or None if there were none.
+        episodes: those that finished.
+        cut_off: the numbers of episodes that were truncated after their last step had gone out in
+            an earlier harvest, so that no fragment says so.
+    """
+
+    steps: Steps | None
+    episodes: list[Episode]
+    cut_off: list[int]
+
+
+class Actor:
+    """Runs one episode in each of `slots` slots: `begin`, then `act` and `observe` in turn.
+
+    Each call may take any of the slots. A step is recorded when `observe` completes it, so
+    `harvest` may come at any time. Slot i is env `first_env + i`; episodes are numbered
+    `first_episode`, and on from there in steps of `episode_stride`.
+    """
+
+    def __init__(
+        self,
+        policy: Policy,
+        slots: int,
+        rule: StateRule,
+        seed: int,
+        *,
+        first_env: int = 0,
+        first_episode: int = 0,
+        episode_stride: int = 1,
+    ) -> None:
+        self._policy, self._rule, self._seed = policy, rule, seed
+        self._gamma = policy.settings.gamma
+        self._slots = np.arange(slots)
+        self._envs = self._slots + first_env
+        self.next_episode, self._episode_stride = first_episode, episode_stride
+        self.deterministic = False
+
+        # By slot: the coming step's inputs and the state before it, and, once `act` has been
+        # called, the choice and the state after it.
+        self._inputs = policy.history.first(policy.observations.empty(slots))
+        self._initial = policy.network.initial_host_state(1)
+        self._state = tuple(np.zeros((slots, *p.shape[1:]), p.dtype) for p in self._initial)
+        self._after = tuple(np.zeros(part.shape, part.dtype) for part in self._state)
+        self._choice: Columns = {}
+        self.episode, self.step = np.zeros(slots, np.int64), np.zeros(slots, np.int64)
+        self._fragment_start = np.zeros(slots, np.int64)
+        self._store_at = np.zeros(slots, np.int64)  # the next step whose state is stored
+        self._total, self._discounted = np.zeros(slots), np.zeros(slots)
+
+        self._version, self._env_steps = 0, 0
+        self._log = Log()
+        self._finished: list[Episode] = []
+        self._cut_off: list[int] = []
+
+    @property
+    def unharvested_steps(self) -> int:
+        """The steps that the next harvest would hold."""
+        return self._log.step_count
+
+    def sync(self, version: int, env_steps: int) -> None:
+        """Say that the policy now has the weights of `version`, and how far training has come."""
+        self._version, self._env_steps = version, env_steps
+        # A learned initial state changes with the weights, also for episodes yet to take a step.
+        self._initial = self._policy.network.initial_host_state(1)
+        for part, initial in zip(self._state, self._initial, strict=True):
+            part[self.step == 0] = initial
+
+    def begin(self, slots: Array, observation: Columns) -> None:
+        """Start an episode in each of these slots, which must have none running."""
+        self.step[slots] = self._fragment_start[slots] = self._store_at[slots] = 0
+        self._check_observation(slots, observation)
+        for name, column in self._policy.history.first(observation).items():
+            self._inputs[name][slots] = column
+        for part, initial in zip(self._state, self._initial, strict=True):
+            part[slots] = initial
+        first, stride = self.next_episode, self._episode_stride
+        self.next_episode += len(slots) * stride
+        self.episode[slots] = np.arange(first, self.next_episode, stride)
+        self._total[slots] = self._discounted[slots] = 0
+
+    def act(self, slots: Slots) -> Array:
+        """Choose action rows [n, A] for the current observations."""
+        inputs = {name: column[slots] for name, column in self._inputs.items()}
+        state = tuple([part[slots] for part in self._state])
+        draw = Draw(
+            self._seed, self.episode[slots], self.step[slots], self._envs[slots], self._env_steps
+        )
+        try:
+            choice, after = self._policy.decide(inputs, state, None if self.deterministic else draw)
+        except NoLegalActionError as error:
+            self._fail(slots, error.row, str(error))
+        finite = np.isfinite(choice["log_prob"] + choice["value"])
+        if np.count_nonzero(finite) < len(finite):
+            self._fail(slots, int(finite.argmin()), "the model's output is NaN or infinite")
+        if not self._choice:
+            count = len(self._slots)
+            self._choice = {n: np.zeros((count, *c.shape[1:]), c.dtype) for n, c in choice.items()}
+            self._choice["version"] = np.zeros(count, np.int64)
+        for name, column in choice.items():
+            self._choice[name][slots] = column
+        self._choice["version"][slots] = self._version
+        for part, new in zip(self._after, after, strict=True):
+            part[slots] = new
+        return choice["action"]
+
+    def observe(
+        self,
+        slots: Slots,
+        observation: Columns,
+        reward: Array,
+        terminated: Array,
+        truncated: Array,
+        success: Mapping[int, float] | None = None,
+    ) -> None:
+        """Complete the steps that `act` began. `success` is by slot. A fault changes nothing."""
+        finite = np.abs(reward) <= _LARGEST
+        if np.count_nonzero(finite) < len(finite):
+            self._fail(slots, int(finite.argmin()), "the reward is NaN or infinite")
+        self._check_observation(slots, observation)
+
+        inputs = {name: column[slots].copy() for name, column in self._inputs.items()}
+        outputs = {name: column[slots].copy() for name, column in self._choice.items()}
+        outputs["reward"] = reward.astype(np.float32)
+        outputs["discounted"] = self._discounted[slots] * self._gamma + reward
+        if self._state:
+            self._store_due_states(slots)
+        self._log.add_steps(self.episode[slots].copy(), inputs, outputs)
+
+        following = self._policy.history.following(inputs, observation, outputs["action"], reward)
+        for name, column in following.items():
+            self._inputs[name][slots] = column
+        for part, after in zip(self._state, self._after, strict=True):
+            part[slots] = after[slots]
+        self._discounted[slots] = outputs["discounted"]
+        self._total[slots] += reward
+        self.step[slots] += 1
+
+        (ended,) = (terminated | truncated).nonzero()
+        if len(ended):
+            done = self._slots[slots][ended]
+            self._close_fragments(done, terminated[ended], ~terminated[ended])
+            self._finish(done, success or {})
+
+    def truncate(self, slots: Array, finished: bool) -> None:
+        """End these episodes at their current observations. Only `finished` ones are reported."""
+        started = slots[self.step[slots] > 0]
+        has_steps = self.step[started] > self._fragment_start[started]
+        self._cut_off += self.episode[started[~has_steps]].tolist()
+        count = np.count_nonzero(has_steps)
+        self._close_fragments(started[has_steps], np.zeros(count, bool), np.ones(count, bool))
+        if finished:
+            self._finish(started, {})
+
+    def harvest(self) -> Harvest:
+        """Hand over all that has happened. Running episodes go on in new fragments."""
+        (running,) = (self.step > self._fragment_start).nonzero()
+        self._close_fragments(running, np.zeros(len(running), bool), np.zeros(len(running), bool))
+        steps = self._log.to_steps() if self._log.step_count else None
+        harvest = Harvest(steps, self._finished, self._cut_off)
+        self._log, self._finished, self._cut_off = Log(), [], []
+        return harvest
+
+    def _store_due_states(self, slots: Slots) -> None:
+        (index,) = (self.step[slots] == self._store_at[slots]).nonzero()
+        if not len(index):
+            return
+        due, rule = self._slots[slots][index], self._rule
+        self._log.add_state(index, tuple([part[due] for part in self._state]))
+        if rule.period is None:
+            self._store_at[due] = _NEVER
+        else:
+            following = self.step[due] + 1
+            position = (
+                following if rule.from_episode_start else following - self._fragment_start[due]
+            )
+            self._store_at[due] = following + (rule.phase - position) % rule.period
+
+    def _close_fragments(self, slots: Array, terminated: Array, truncated: Array) -> None:
+        if not len(slots):
+            return
+        if self._rule.at_bootstrap and self._state:
+            (index,) = (~terminated).nonzero()
+            if len(index):
+                self._log.add_state(index, tuple([part[slots[index]] for part in self._state]))
+        step, first = self.step[slots], self._fragment_start[slots]
+        self._log.add_ends(
+            {name: column[slots] for name, column in self._inputs.items()},
+            {
+                "lengths": step - first,
+                "env": self._envs[slots],
+                "episode": self.episode[slots],
+                "first_step": first,
+                "terminated": terminated,
+                "truncated": truncated,
+            },
+        )
+        self._fragment_start[slots] = self._store_at[slots] = step
+
+    def _finish(self, slots: Array, success: Mapping[int, float]) -> None:
+        totals, lengths = self._total[slots].tolist(), self.step[slots].tolist()
+        self._finished += map(Episode, totals, lengths, map(success.get, slots.tolist()))
+
+    def _check_observation(self, slots: Slots, observation: Columns) -> None:
+        if fault := self._policy.observations.find_fault(observation):
+            self._fail(slots, *fault)
+
+    def _fail(self, slots: Slots, row: int, cause: str) -> NoReturn:
+        slot = self._slots[slots][row]
+        raise RunError(f"env {self._envs[slot]}, step {self.step[slot]} of its episode: {cause}")
+
+    def shows(self, observation: Columns, slots: Slots = ALL) -> bool:
+        """Whether these are the current observations."""
+        stacked = self._policy.history.stacked
+        return all(
+            np.array_equal(
+                column,
+                self._inputs[name][slots, -1] if name in stacked else self._inputs[name][slots],
+            )
+            for name, column in observation.items()
+        )
+
+    def _live(self) -> list[Array]:
+        counters = [self.episode, self.step, self._total, self._discounted]
+        return [*counters, *self._inputs.values(), *self._state]
+
+    def state(self) -> Tree:
+        """The running episodes, for a checkpoint. Take it right after a harvest."""
+        return {"live": self._live()}
+
+    def restore(self, state: Tree) -> None:
+        """Go on with the episodes that `state` gave."""
+        for array, saved in zip(self._live(), state["live"], strict=True):
+            array[...] = saved
+        self._fragment_start[:] = self._store_at[:] = self.step

@@ -1,0 +1,42 @@
+"""How observations reach an actor, and steps come back."""
+
+from typing import Protocol
+
+from backstory.acting.actor import Harvest
+from backstory.data.spaces import Space
+from backstory.data.steps import StateRule
+from backstory.data.types import Tree
+from backstory.policy.policy import Policy
+
+
+class Source(Protocol):
+    """Local envs, workers or a server, as the trainer sees them.
+
+    Attributes:
+        observation_space: without the keys in `ignore_keys`.
+        round_steps: the steps in a round,
+        exact_rounds: or the most that it can hold, if this is false.
+    """
+
+    observation_space: Space
+    action_space: Space
+    round_steps: int
+    exact_rounds: bool
+
+    def start(self, policy: Policy, rule: StateRule, saved: Tree | None) -> bool:
+        """Begin episodes and prime the policy's statistics, or go on from what `state` gave.
+
+        Returns false if saved episodes could not be continued, and new ones were begun instead.
+        """
+
+    def publish(self, version: int, env_steps: int) -> None:
+        """Act from now on with the policy's current weights and statistics."""
+
+    def collect(self, rounds: int) -> Harvest:
+        """Take this many rounds."""
+
+    def state(self) -> Tree:
+        """What `start` needs to go on from here. It also works after `collect` has failed."""
+
+    def close(self) -> None:
+        """Release everything."""

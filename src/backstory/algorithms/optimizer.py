@@ -1,0 +1,112 @@
+"""Adam with gradient clipping, which never lets a NaN reach the weights."""
+
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from backstory.data.types import Tree
+from backstory.errors import RunError
+from backstory.kernels.adam import adam_update, sum_of_squares
+from backstory.policy.devices import to_host
+
+_BETAS = (0.9, 0.999)
+
+
+class BadGradientError(RunError):
+    """A gradient was NaN or infinite. It was not applied."""
+
+    def __init__(self) -> None:
+        super().__init__("the gradient is NaN or infinite, and was not applied")
+
+
+class Adam:
+    """torch's Adam after `clip_grad_norm_`. On the CPU, `compiled` does both in a few calls.
+
+    A parameter that a loss does not reach counts as having a gradient of zero.
+    """
+
+    def __init__(
+        self, parameters: Iterable[Tensor], epsilon: float, max_norm: float | None, compiled: bool
+    ) -> None:
+        self._parameters = [p for p in parameters if p.requires_grad and p.numel()]
+        self._epsilon, self._max_norm = epsilon, max_norm or math.inf
+        self._means = [torch.zeros_like(p) for p in self._parameters]
+        self._squares = [torch.zeros_like(p) for p in self._parameters]
+        self._count = 0
+        self._failed: Tensor | None = None
+        self._compiled = compiled and all(
+            p.is_cpu and p.dtype == torch.float32 and p.is_contiguous() for p in self._parameters
+        )
+        self._moments = [
+            (mean.numpy().reshape(-1), square.numpy().reshape(-1))
+            for mean, square in zip(self._means, self._squares, strict=True)
+            if self._compiled
+        ]
+
+    def minimize(self, loss: Tensor, lr: float) -> None:
+        """Take one step down the gradient of `loss`."""
+        self.apply(torch.autograd.grad(loss, self._parameters, materialize_grads=True), lr)
+
+    def apply(self, gradients: Iterable[Tensor], lr: float) -> None:
+        """Take one step, with a gradient for each parameter."""
+        count = self._count + 1
+        step = lr / (1 - _BETAS[0] ** count)
+        correction = 1 / math.sqrt(1 - _BETAS[1] ** count)
+        (self._on_host if self._compiled else self._on_device)(list(gradients), step, correction)
+        self._count = count
+
+    def _on_host(self, gradients: list[Tensor], step: float, correction: float) -> None:
+        flat = [to_host(gradient).reshape(-1) for gradient in gradients]
+        norm = math.sqrt(sum(map(sum_of_squares, flat)))
+        if not math.isfinite(norm):
+            raise BadGradientError
+        scale = min(1.0, self._max_norm / (norm + 1e-6))
+        rates = (1 - _BETAS[0], 1 - _BETAS[1])
+        numbers = np.array([scale, *rates, step, correction, self._epsilon], np.float32)
+        for parameter, gradient, moments in zip(self._parameters, flat, self._moments, strict=True):
+            adam_update(parameter.numpy(force=True).reshape(-1), gradient, *moments, numbers)
+        torch.autograd.graph.increment_version(self._parameters)
+
+    @torch.no_grad()
+    def _on_device(self, gradients: Any, step: float, correction: float) -> None:
+        # Asking whether the norm is finite would wait for the device. Instead a failure turns
+        # this and every later step into nothing, until `check` looks.
+        norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients)))
+        failed = ~norm.isfinite()
+        self._failed = failed if self._failed is None else failed | self._failed
+        go = (~self._failed).float()
+        scale = (self._max_norm / (norm + 1e-6)).clamp(max=1)
+        gradients = [torch.where(self._failed, 0.0, gradient * scale) for gradient in gradients]
+        squared = torch._foreach_mul(gradients, gradients)
+        for moments, news, beta in zip(
+            (self._means, self._squares), (gradients, squared), _BETAS, strict=True
+        ):
+            changes = torch._foreach_sub(news, moments)
+            torch._foreach_add_(moments, torch._foreach_mul(changes, go * (1 - beta)))
+        roots = torch._foreach_sqrt(self._squares)
+        torch._foreach_mul_(roots, correction)
+        torch._foreach_add_(roots, self._epsilon)
+        moves = torch._foreach_mul(self._means, go * -step)
+        torch._foreach_addcdiv_(self._parameters, moves, roots)
+
+    def check(self) -> None:
+        """Raise if a step since the last check had a bad gradient. Call it after each cycle."""
+        failed, self._failed = self._failed, None
+        if failed is not None and bool(failed):
+            raise BadGradientError
+
+    def state(self) -> Tree:
+        """The moments, for a checkpoint."""
+        means, squares = ([to_host(t) for t in each] for each in (self._means, self._squares))
+        return {"count": self._count, "means": means, "squares": squares}
+
+    def restore(self, state: Tree) -> None:
+        """Take back what `state` gave."""
+        self._count = state["count"]
+        saved = [*state["means"], *state["squares"]]
+        for tensor, array in zip([*self._means, *self._squares], saved, strict=True):
+            tensor.copy_(torch.from_numpy(array))

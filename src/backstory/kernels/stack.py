@@ -1,0 +1,228 @@
+"""Runs compiled layers over ragged sequences, which it splits between threads."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from backstory.kernels.jit import kernel
+from backstory.kernels.layer import Layer
+from backstory.kernels.products import ADD, SET, SKIP
+from backstory.kernels.simd import padded
+from backstory.kernels.threads import together
+from backstory.kernels.weights import Array, matrix
+
+# Below this many multiplications a thread saves less than it costs to wake.
+_WORK_PER_THREAD = 4_000_000
+
+
+class Share:
+    """One thread's sequences, and its memory for them.
+
+    Attributes:
+        sequences: [S] which they are, longest first.
+        rows: [N] the caller's row of each of this share's time-major rows.
+        alive: [T] how many sequences have a step at each time.
+    """
+
+    sequences: Array
+    rows: Array
+    alive: Array
+
+    def __init__(self, layers: Sequence[Layer], width: int, steps: int, sequences: int) -> None:
+        self.room = (steps, sequences)
+        self.x, self.dx = matrix(steps, padded(width)), matrix(steps, padded(width))
+        self.buffers = [layer.buffers(steps, sequences) for layer in layers]
+        self.ys = [*(buffers.y for buffers in self.buffers), self.x]
+        self.dys = [*(buffers.dy for buffers in self.buffers), self.dx]
+
+
+class Stack:
+    """A trunk of layers, then heads that each start from the trunk's output.
+
+    Inputs and outputs are [N, width], sequence after sequence. The state is one array
+    [S, layers, size] for each part of the recurrent layers' state.
+    """
+
+    def __init__(
+        self, width: int, trunk: Sequence[Layer], heads: Sequence[Sequence[Layer]]
+    ) -> None:
+        self._width = width
+        self._layers = list(trunk)
+        self._sources = list(range(-1, len(trunk) - 1))  # the layer that each one reads; -1 is x
+        self._ends = [] if heads else [len(trunk) - 1]
+        for head in heads:
+            first = len(self._layers)
+            self._sources += [len(trunk) - 1, *range(first, first + len(head) - 1)]
+            self._layers += head
+            self._ends.append(len(self._layers) - 1)
+        self._sizes = [self._layers[end].outputs[0] for end in self._ends]
+        self._recurrent = [i for i, layer in enumerate(self._layers) if layer.state_parts]
+        self._work = sum(affine.size for layer in self._layers for affine in layer.affines)
+        self._idle: list[Share] = []
+        self._single_steps: tuple[tuple[int, int], list[tuple[Array, Array, Array]]] = ((0, 0), [])
+
+    def load(self, parameters: Sequence[Array]) -> None:
+        """Take the parameters of every layer, in order."""
+        start = 0
+        for layer in self._layers:
+            layer.load(parameters[start : start + layer.parameter_count])
+            start += layer.parameter_count
+
+    def forward(
+        self, x: Array, lengths: Array | None, state: Sequence[Array], threads: int, record: bool
+    ) -> tuple[list[Array], tuple[Array, ...], list[Share]]:
+        """The outputs, the state after each sequence and, if `record`, a tape for `backward`.
+
+        `lengths` of None stands for sequences of one step.
+        """
+        lengths = lengths if self._recurrent else None
+        self._check(x, lengths, state)
+        outputs = [np.empty((len(x), size), np.float32) for size in self._sizes]
+        final = tuple(map(np.empty_like, state))
+        shares = [self._share(*layout) for layout in self._layouts(len(x), lengths, threads)]
+        if shares:
+            together([partial(self._forward, s, x, state, outputs, final, record) for s in shares])
+        if not record:
+            self._idle += reversed(shares)
+        return outputs, final, shares if record else []
+
+    def backward(
+        self, tape: list[Share], d_outputs: Sequence[Array], wants_dx: bool
+    ) -> tuple[Array | None, list[Array]]:
+        """The gradients of the input and of the parameters. The tape is used up."""
+        dx = np.empty((len(d_outputs[0]), self._width), np.float32) if wants_dx else None
+        if not tape:
+            raise RuntimeError("a compiled pass can be differentiated only once")
+        together([partial(self._backward, share, d_outputs, dx) for share in tape])
+        gradients = [
+            gradient
+            for index, layer in enumerate(self._layers)
+            for gradient in layer.gradients([share.buffers[index] for share in tape])
+        ]
+        self._idle += reversed(tape)
+        tape.clear()
+        return dx, gradients
+
+    def _check(self, x: Array, lengths: Array | None, state: Sequence[Array]) -> None:
+        """The kernels check no bounds, so nothing of the wrong size may reach them."""
+        wanted = []
+        if self._recurrent:
+            layer = self._layers[self._recurrent[0]]
+            count = len(x) if lengths is None else len(lengths)
+            wanted = [(count, len(self._recurrent), layer.outputs[0])] * layer.state_parts
+        given = [part.shape for part in state]
+        if given != wanted or x.shape[1:] != (self._width,):
+            raise ValueError(
+                f"got input {x.shape} and state {given}, but need [N, {self._width}] and {wanted}"
+            )
+        if lengths is not None and (lengths.sum() != len(x) or lengths.min(initial=1) < 1):
+            raise ValueError(f"the lengths must be positive and add up to {len(x)}")
+
+    def _layouts(
+        self, steps: int, lengths: Array | None, threads: int
+    ) -> list[tuple[Array, Array, Array]]:
+        count = steps if lengths is None else len(lengths)
+        parts = min(threads, count, max(1, steps * self._work // _WORK_PER_THREAD))
+        if lengths is not None:
+            order = np.argsort(-lengths, kind="stable")
+            shares = [order[part::parts].copy() for part in range(parts)]
+            return [(share, *_time_major(lengths, share)) for share in shares]
+        key, layouts = self._single_steps
+        if key != (steps, parts):
+            shares = np.array_split(np.arange(steps), parts) if parts else []
+            layouts = [(share, share, np.array([len(share)])) for share in shares]
+            self._single_steps = ((steps, parts), layouts)
+        return layouts
+
+    def _share(self, sequences: Array, rows: Array, alive: Array) -> Share:
+        try:
+            share = self._idle.pop()
+            room = share.room
+        except IndexError:
+            room = (0, 0)
+        if room[0] < len(rows) or room[1] < len(sequences):
+            # A little spare room, because minibatches differ slightly in size.
+            room = (max(room[0], len(rows) * 9 // 8), max(room[1], len(sequences) * 5 // 4))
+            share = Share(self._layers, self._width, *room)
+        share.sequences, share.rows, share.alive = sequences, rows, alive
+        return share
+
+    def _forward(
+        self,
+        share: Share,
+        x: Array,
+        state: Sequence[Array],
+        outputs: list[Array],
+        final: Sequence[Array],
+        record: bool,
+    ) -> None:
+        _gather(x, 0, self._width, share.rows, share.x)
+        for depth, index in enumerate(self._recurrent):
+            for part, room in zip(state, share.buffers[index].state, strict=True):
+                size = part.shape[2]
+                _gather(part.reshape(len(part), -1), depth * size, size, share.sequences, room)
+        for layer, source, buffers in zip(self._layers, self._sources, share.buffers, strict=True):
+            layer.forward(share.ys[source], share.alive, buffers, record)
+        for end, output in zip(self._ends, outputs, strict=True):
+            _scatter(share.ys[end], share.rows, output, 0, output.shape[1])
+        for depth, index in enumerate(self._recurrent):
+            for part, room in zip(final, share.buffers[index].state, strict=True):
+                size = part.shape[2]
+                _scatter(room, share.sequences, part.reshape(len(part), -1), depth * size, size)
+
+    def _backward(self, share: Share, d_outputs: Sequence[Array], dx: Array | None) -> None:
+        for end, d_output in zip(self._ends, d_outputs, strict=True):
+            _gather(d_output, 0, d_output.shape[1], share.rows, share.dys[end])
+        written = set()
+        for index in reversed(range(len(self._layers))):
+            source = self._sources[index]
+            mode = SKIP if source < 0 and dx is None else ADD if source in written else SET
+            written.add(source)
+            self._layers[index].backward(
+                share.ys[source], share.dys[source], share.alive, share.buffers[index], mode
+            )
+        if dx is not None:
+            _scatter(share.dx, share.rows, dx, 0, self._width)
+
+
+@kernel
+def _time_major(lengths: Any, sequences: Any) -> Any:
+    """The rows of `sequences` (longest first) in time-major order, and the count at each time."""
+    starts = np.empty(len(lengths), np.int64)
+    total = steps = 0
+    for s in range(len(lengths)):
+        starts[s] = total
+        total += lengths[s]
+    for s in sequences:
+        steps += lengths[s]
+    rows, alive = np.empty(steps, np.int64), np.empty(lengths[sequences[0]], np.int64)
+    row, count = 0, len(sequences)
+    for t in range(len(alive)):
+        while lengths[sequences[count - 1]] <= t:
+            count -= 1
+        alive[t] = count
+        for s in range(count):
+            rows[row + s] = starts[sequences[s]] + t
+        row += count
+    return rows, alive
+
+
+@kernel
+def _gather(source: Any, column: int, width: int, rows: Any, target: Any) -> None:
+    """Padding is cleared too, so that a NaN from an earlier pass cannot linger in it."""
+    for i in range(len(rows)):
+        row = np.uintp(rows[i])
+        for j in range(width):
+            target[i, j] = source[row, np.uintp(column + j)]
+        for j in range(width, target.shape[1]):
+            target[i, np.uintp(j)] = 0
+
+
+@kernel
+def _scatter(source: Any, rows: Any, target: Any, column: int, width: int) -> None:
+    for i in range(len(rows)):
+        row = np.uintp(rows[i])
+        for j in range(width):
+            target[row, np.uintp(column + j)] = source[i, j]

@@ -1,0 +1,160 @@
+"""Using a policy: `Agent` keeps the memory for the caller, and `predict` hands it over."""
+
+import secrets
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+
+from backstory.data.spaces import nest, pick
+from backstory.data.types import Array, Columns, HostState
+from backstory.errors import InputError
+from backstory.policy.heads import Draw
+
+if TYPE_CHECKING:
+    from backstory.policy.policy import Policy
+
+
+def carried_names(policy: "Policy") -> list[str]:
+    """The inputs that go from step to step behind the memory's state: frames, then the action."""
+    return [*policy.history.stacked, *(["prev_action"] if policy.history.prev_action else [])]
+
+
+def advance(
+    policy: "Policy",
+    observation: Columns,
+    reward: Any,
+    carried: HostState | None,
+    fresh: Array | None,
+    draw: Draw | None,
+) -> tuple[Columns, HostState]:
+    """One step of n episodes: the choice, and what to carry to the next step.
+
+    `fresh` [n] marks episodes that begin here. With nothing `carried`, all do.
+    """
+    if fault := policy.observations.find_fault(observation):
+        raise InputError(fault[1])
+    count, history = len(next(iter(observation.values()))), policy.history
+    names = carried_names(policy)
+    if carried is None or (fresh is not None and fresh.all()):
+        inputs, state = history.first(observation), policy.network.initial_host_state(count)
+    else:
+        state = carried[: len(carried) - len(names)]
+        before = dict(zip(names, carried[len(state) :], strict=True))
+        earned = _rewards(reward, count, fresh) if history.prev_reward else np.empty(0)
+        inputs = history.following(before, observation, before.get("prev_action", earned), earned)
+        if fresh is not None and fresh.any():
+            first, initial = history.first(observation), policy.network.initial_host_state(count)
+            inputs = {name: _where(fresh, first[name], inputs[name]) for name in inputs}
+            state = tuple(_where(fresh, *pair) for pair in zip(initial, state, strict=True))
+    choice, after = policy.decide(inputs, state, draw)
+    inputs["prev_action"] = choice["action"]
+    return choice, (*after, *(inputs[name] for name in names))
+
+
+def _where(rows: Array, chosen: Array, others: Array) -> Array:
+    return np.where(rows.reshape(-1, *[1] * (chosen.ndim - 1)), chosen, others)
+
+
+def _rewards(reward: Any, count: int, fresh: Array | None) -> Array:
+    if reward is None:
+        raise InputError(
+            "this policy was trained with prev_reward, so after an episode's first step it needs "
+            "reward=, what the previous action earned"
+        )
+    rewards = _per_episode(reward, count, np.float64, "reward")
+    if not np.isfinite(rewards if fresh is None else rewards[~fresh]).all():
+        raise InputError("the reward is NaN or infinite")
+    return rewards
+
+
+def _per_episode(values: Any, count: int, dtype: type, name: str) -> Array:
+    try:
+        return np.asarray(values, dtype).reshape(count)
+    except (TypeError, ValueError):
+        raise InputError(f"{name} should hold one value for each of {count} episodes") from None
+
+
+def _draw(seed: int, count: int, step: int) -> Draw:
+    index = np.arange(count)
+    return Draw(seed, index, np.full(count, step), index, None)
+
+
+class Agent:
+    """Acts with a policy, and keeps the memory of one episode or of a batch of them.
+
+    Attributes:
+        value: the critic's estimate at the last `act`: a float, or [n]. None before the first.
+    """
+
+    def __init__(
+        self, policy: "Policy", deterministic: bool, n: int | None, seed: int | None
+    ) -> None:
+        if n is not None and n < 1:
+            raise InputError(f"n = {n} should be at least 1")
+        self._policy, self._deterministic, self._n = policy, deterministic, n
+        self._seed = secrets.randbits(63) if seed is None else int(seed) % 2**63
+        self._steps = 0
+        self._carried: HostState | None = None
+        self._fresh: Array | None = None
+        self.value: Any = None
+        self.reset()
+
+    def reset(self, mask: Any = None) -> None:
+        """Begin new episodes: all of them, or those where `mask` [n] is true."""
+        if mask is None:
+            self._carried = self._fresh = None
+            self._policy.network.forget_packed_weights()
+        else:
+            fresh = _per_episode(mask, self._n or 1, bool, "the mask")
+            self._fresh = fresh.copy() if self._fresh is None else fresh | self._fresh
+
+    def act(self, observation: Any, reward: Any = None) -> Any:
+        """The action for a raw observation. `reward` is what the previous action earned."""
+        policy = self._policy
+        rows = self._act(policy.observations.columns(observation, self._n), reward)
+        return policy.actions.to_list(rows)[0] if self._n is None else policy.actions.to_env(rows)
+
+    def _act(self, observation: Columns, reward: Any) -> Array:
+        """`act`, from columns to action rows."""
+        draw = None if self._deterministic else _draw(self._seed, self._n or 1, self._steps)
+        choice, self._carried = advance(
+            self._policy, observation, reward, self._carried, self._fresh, draw
+        )
+        self._fresh, self._steps = None, self._steps + 1
+        self.value = float(choice["value"][0]) if self._n is None else choice["value"]
+        return choice["action"]
+
+
+def predict(
+    policy: "Policy",
+    observation: Any,
+    state: HostState | None,
+    episode_start: Any,
+    deterministic: bool,
+    reward: Any,
+) -> tuple[Any, HostState]:
+    """See `Policy.predict`. Like Stable-Baselines3's, its draws follow torch's global seed."""
+    leaf = policy.observations.leaves[0]
+    try:
+        shape = np.shape(pick(observation, leaf.path))
+    except (LookupError, TypeError, ValueError):
+        shape = leaf.shape  # `columns` will say what is wrong
+    batch = shape[0] if len(shape) > len(leaf.shape) else None
+    count = 1 if batch is None else batch
+    if state is None:
+        policy.network.forget_packed_weights()
+    else:
+        state = tuple(map(np.ascontiguousarray, state))
+        if any(len(part) != count for part in state):
+            raise InputError(f"state is not that of {count} episodes")
+    fresh = (
+        None if episode_start is None else _per_episode(episode_start, count, bool, "episode_start")
+    )
+    draw = None if deterministic else _draw(int(torch.randint(2**62, ())), count, 0)
+    columns = policy.observations.columns(observation, batch)
+    choice, state = advance(policy, columns, reward, state, fresh, draw)
+    actions = policy.actions.to_env(choice["action"])
+    if batch is None:
+        return nest(policy.action_space, lambda path: pick(actions, path)[0, ...]), state
+    return actions, state

@@ -1,0 +1,102 @@
+"""Runs torch layers on the compiled kernels, with autograd or on plain arrays."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol, runtime_checkable
+
+import torch
+from torch import Tensor
+
+from backstory.data.types import Array, HostState
+from backstory.kernels.layer import Layer
+from backstory.kernels.stack import Stack
+from backstory.kernels.weights import Blocks
+from backstory.policy.devices import to_host
+
+
+class Piece(NamedTuple):
+    """A compiled layer, and the module and name of each parameter that it takes."""
+
+    layer: Layer
+    parameters: list[tuple[torch.nn.Module, str]]
+
+
+@runtime_checkable
+class Compilable(Protocol):
+    """A module that the kernels can stand in for."""
+
+    def pieces(self, inputs: Blocks) -> list[Piece]:
+        """The layers that compute the same as this module."""
+
+
+def _chain(modules: Sequence[Compilable], inputs: Blocks) -> tuple[list[Piece], Blocks]:
+    pieces: list[Piece] = []
+    for module in modules:
+        pieces += module.pieces(inputs)
+        inputs = pieces[-1].layer.outputs if pieces else inputs
+    return pieces, inputs
+
+
+class Compiled:
+    """A trunk of modules, and heads on it, as one compiled pass."""
+
+    def __init__(
+        self, width: int, trunk: Sequence[Compilable], heads: Sequence[Compilable]
+    ) -> None:
+        pieces, outputs = _chain(trunk, (width,))
+        branches = [head.pieces(outputs) for head in heads]
+        self.stack = Stack(
+            width,
+            [piece.layer for piece in pieces],
+            [[piece.layer for piece in branch] for branch in branches],
+        )
+        everything = [piece for branch in (pieces, *branches) for piece in branch]
+        self._places = [(m._parameters, name) for p in everything for m, name in p.parameters]
+        self.stamp: list[tuple[int, int]] | None = None
+
+    def _load(self, always: bool) -> list[Tensor]:
+        parameters: list[Any] = [owner[name] for owner, name in self._places]
+        stamp = [(parameter.data_ptr(), parameter._version) for parameter in parameters]
+        if always or stamp != self.stamp:
+            self.stack.load([parameter.numpy(force=True) for parameter in parameters])
+            self.stamp = stamp
+        return parameters
+
+    def step(self, x: Array, state: HostState) -> tuple[list[Array], HostState]:
+        """One step of n episodes. The weights are packed again only if torch saw them change."""
+        self._load(always=False)
+        outputs, after, _ = self.stack.forward(x, None, state, torch.get_num_threads(), False)
+        return outputs, after
+
+    def unroll(
+        self, x: Tensor, lengths: Array | None, state: Sequence[Tensor]
+    ) -> tuple[Sequence[Tensor], tuple[Tensor, ...]]:
+        """Outputs [N, ...] and final states. No gradient passes through either end's state."""
+        parameters = self._load(always=True)
+        record = torch.is_grad_enabled() and any(t.requires_grad for t in (x, *parameters))
+        outputs, final, tape = self.stack.forward(
+            to_host(x), lengths, [to_host(s) for s in state], torch.get_num_threads(), record
+        )
+        results = (
+            _Recorded.apply((self.stack, tape, outputs), x, *parameters)
+            if record
+            else [torch.from_numpy(output) for output in outputs]
+        )
+        return results, tuple(map(torch.from_numpy, final))
+
+
+class _Recorded(torch.autograd.Function):
+    """Tells autograd of a forward pass that the kernels have made."""
+
+    @staticmethod
+    def forward(context: Any, done: Any, x: Tensor, *parameters: Tensor) -> tuple[Tensor, ...]:
+        context.stack, context.tape, outputs = done
+        context.save_for_backward(*parameters)
+        return tuple(map(torch.from_numpy, outputs))
+
+    @staticmethod
+    def backward(context: Any, *d_outputs: Tensor) -> tuple[Tensor | None, ...]:
+        _ = context.saved_tensors  # raises if a parameter has changed since the forward pass
+        dx, gradients = context.stack.backward(
+            context.tape, [to_host(d) for d in d_outputs], context.needs_input_grad[1]
+        )
+        return None, None if dx is None else torch.from_numpy(dx), *map(torch.from_numpy, gradients)

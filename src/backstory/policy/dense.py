@@ -1,0 +1,63 @@
+"""Fully connected layers."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import pairwise
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from backstory.kernels import dense
+from backstory.kernels.weights import Blocks
+from backstory.policy.compiled import Piece
+
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "tanh": torch.tanh,
+    "relu": torch.relu,
+    "elu": functional.elu,
+    "silu": functional.silu,
+    "gelu": partial(functional.gelu, approximate="tanh"),
+}
+
+
+def linear(inputs: int, outputs: int, gain: float = math.sqrt(2)) -> torch.nn.Linear:
+    """A layer with orthogonal weights and no bias to begin with."""
+    layer = torch.nn.Linear(inputs, outputs)
+    torch.nn.init.orthogonal_(layer.weight, gain)
+    torch.nn.init.zeros_(layer.bias)
+    return layer
+
+
+class Dense(torch.nn.Module):
+    """Layers of `sizes`, each with the activation. With `output_gain`, the last is linear."""
+
+    def __init__(
+        self, inputs: int, sizes: Sequence[int], activation: str, output_gain: float | None = None
+    ) -> None:
+        super().__init__()
+        self.output_size = sizes[-1] if sizes else inputs
+        self._activations: list[str | None] = [activation] * len(sizes)
+        gains = [math.sqrt(2)] * len(sizes)
+        if output_gain is not None:
+            self._activations[-1], gains[-1] = None, output_gain
+        shapes = pairwise([inputs, *sizes])
+        self.layers = torch.nn.ModuleList(
+            linear(*shape, gain) for shape, gain in zip(shapes, gains, strict=True)
+        )
+
+    def forward(self, x: Tensor) -> Tensor:
+        for layer, activation in zip(self.layers, self._activations, strict=True):
+            x = layer(x) if activation is None else ACTIVATIONS[activation](layer(x))
+        return x
+
+    def pieces(self, inputs: Blocks) -> list[Piece]:
+        """The compiled twin."""
+        pieces = []
+        for layer, activation in zip(self.layers, self._activations, strict=True):
+            size = len(layer.get_parameter("bias"))
+            compiled = dense.Dense(inputs, size, activation)
+            pieces.append(Piece(compiled, [(layer, "weight"), (layer, "bias")]))
+            inputs = (size,)
+        return pieces

@@ -1,0 +1,1 @@
+"""The built-in memories, one a file."""
