@@ -106,5 +106,5 @@ def test_the_panel_fits_and_shows_names_as_text(width):
     text = console.file.getvalue()
     assert max(map(cell_len, text.splitlines())) <= width
     if width == 80:
-        for part in ("[red]a\\x1b[2J", "-212.3 / -200.0", "6,144 / 10,000", "41,235", "2.4e-07"):
+        for part in ("[red]a\\x1b[2J", "-212.3 / -200", "6,144 / 10,000", "41,235", "2.4e-07"):
             assert part in text

@@ -1,7 +1,7 @@
 """Lists the commands, and runs the one that was asked for."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from cyclopts import App, CycloptsError, Parameter, UnknownOptionError
 
@@ -14,7 +14,7 @@ from backstory.cli.terminal import PlainConsole
 from backstory.cli.train import train
 from backstory.errors import InputError
 
-COMMANDS = {"train": train, "eval": evaluate, "plot": plot}
+COMMANDS: dict[str, Callable[..., None]] = {"train": train, "eval": evaluate, "plot": plot}
 
 
 def build_app() -> App:

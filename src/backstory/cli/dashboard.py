@@ -1,6 +1,7 @@
 """The live panel of a training run."""
 
 import math
+import sys
 import time
 from collections.abc import Mapping, Sequence
 from itertools import pairwise
@@ -38,7 +39,7 @@ def number(value: float | None) -> str:
     """A figure for people to read, with few digits."""
     if value is None:
         return "-"
-    if isinstance(value, int) or abs(value) >= 1000:
+    if value % 1 == 0 or abs(value) >= 1000:
         return f"{value:,.0f}"
     return f"{value:.1f}" if abs(value) >= 10 else f"{value:.3g}"
 
@@ -60,7 +61,9 @@ class Dashboard:
         self._returns: list[float] = []
         self._seen, self._stride = 0, 1
         self._drawn_at = -math.inf
-        self._live = Live(self, console=console, auto_refresh=False)
+        # Messages are printed above the panel, unless the user has sent them elsewhere.
+        shared = sys.stderr.isatty()
+        self._live = Live(self, console=console, auto_refresh=False, redirect_stderr=shared)
 
     def __enter__(self) -> Self:
         self._live.start(refresh=True)
@@ -108,12 +111,16 @@ class Dashboard:
         axis = [""] * _CURVE_ROWS
         if self._returns:
             axis[0], axis[-1] = number(max(self._returns)), number(min(self._returns))
-        labels = ["", Text("return", "dim"), Text(number(self._report.get("return_mean")), "bold")]
+        labels = [
+            Text(),
+            Text("return", "dim"),
+            Text(number(self._report.get("return_mean")), "bold"),
+        ]
         table = Table.grid()
         table.add_column(width=margin // 2, no_wrap=True)
         table.add_column(width=margin // 2, no_wrap=True, justify="right", style="dim")
         table.add_column(no_wrap=True, style="cyan")
-        for label, tick, row in zip([*labels, ""], axis, rows, strict=True):
+        for label, tick, row in zip([*labels, Text()], axis, rows, strict=True):
             table.add_row(label, f"{tick} │", row)
         return table
 
@@ -128,7 +135,7 @@ class Dashboard:
             "length": number(report.get("length_mean")),
         }
         for name in report:
-            if "loss" in name or "success" in name or name == "entropy":
+            if "loss" in name or (name in ("entropy", "success_rate") and report[name] is not None):
                 figures[name.replace("_", " ")] = number(report[name])
         figures["gap"] = number(report.get("actor_learner_gap"))
         across = max(1, min(3, width // 24))

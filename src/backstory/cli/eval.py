@@ -9,6 +9,7 @@ from typing import Annotated
 from cyclopts import Parameter
 
 import backstory
+from backstory.acting.scores import MAX_EPISODE_LEN, Evaluation
 from backstory.cli.dashboard import number
 from backstory.cli.flags import TRUST_HELP, option
 from backstory.cli.terminal import reserved_stdout, tell, write_line
@@ -17,7 +18,6 @@ from backstory.errors import InputError
 from backstory.settings import Settings
 from backstory.settings.references import is_description
 from backstory.settings.values import Count, Keywords, Size, is_reference, read_value
-from backstory.tools.scores import MAX_EPISODE_LEN, Evaluation
 from backstory.tools.video import require_video_path
 
 
@@ -51,6 +51,8 @@ def evaluate(
         options["env_kwargs"] = read_value("env_kwargs", env_kwargs, Keywords)
     if video is not None:
         require_video_path(video)
+        # No window is needed, and pygame complains where there is no display.
+        os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
     if not os.path.exists(run.expanduser()):
         raise InputError(f"there is no run folder or checkpoint at {run}")
     classes = {name: value for name, value in [("memory", memory), ("encoder", encoder)] if value}

@@ -57,15 +57,16 @@ def _discard(descriptor: int) -> None:
 @contextmanager
 def reserved_stdout() -> Iterator[TextIO]:
     """A stream for results. Unless it is a terminal, what envs print goes to stderr meanwhile."""
-    results = sys.stdout
+    original: TextIO = sys.stdout
+    results = original
     with ExitStack() as stack:
         if not results.isatty():
-            if results is sys.__stdout__:
+            if original is sys.__stdout__:
                 # Subprocesses and C libraries write to the descriptor, not to sys.stdout.
                 results.flush()
                 results = stack.enter_context(open(os.dup(1), "w", encoding="utf-8"))
                 stack.callback(os.dup2, results.fileno(), 1)
-                stack.callback(sys.stdout.flush)
+                stack.callback(original.flush)
                 os.dup2(2, 1)
             stack.enter_context(redirect_stdout(sys.stderr))
         yield results

@@ -3,7 +3,6 @@
 import os
 import re
 import shlex
-import signal
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
@@ -28,6 +27,7 @@ from backstory.errors import InputError
 from backstory.settings import Settings, from_mapping
 from backstory.settings.sources import declarations, gather, presets
 from backstory.settings.values import is_reference
+from backstory.training.run_folder import open_checkpoint
 
 if TYPE_CHECKING:
     from backstory.training.trainer import Trainer
@@ -49,12 +49,13 @@ def train(
     with reserved_stdout() as results, ExitStack() as stack:
         if resume is not None:
             changes = _changes(resume, source, flags)
+            folder = out or _folder_for_resuming(resume, stack)
             trainer = backstory.Trainer.resume(
-                resume, out=out, trust=trust, callbacks=[display], **changes
+                resume, out=folder, trust=trust, callbacks=[display], **changes
             )
         else:
             settings = _new_settings(source, flags, trust)
-            folder = out or stack.enter_context(fresh_folder(settings))
+            folder = out or stack.enter_context(fresh_folder(f"{settings.env}-{settings.algo}"))
             trainer = backstory.Trainer(settings, out=folder, callbacks=[display])
         stack.enter_context(trainer)
         if out is None:
@@ -85,11 +86,18 @@ def _changes(run: Path, source: str | None, flags: Mapping[str, Any]) -> dict[st
     return changes
 
 
+def _folder_for_resuming(run: Path, stack: ExitStack) -> Path | None:
+    """A new folder for a checkpoint that belongs to no run, whose training would else be lost."""
+    if os.path.isfile(run.expanduser()) and open_checkpoint(run, only=())[1] is None:
+        return stack.enter_context(fresh_folder(run.stem))
+    return None
+
+
 @contextmanager
-def fresh_folder(settings: Settings) -> Iterator[Path]:
+def fresh_folder(label: str) -> Iterator[Path]:
     """A new folder in runs/, which is removed again if nothing is written to it."""
-    env = re.sub(r"[^\w.-]+", "-", str(settings.env), flags=re.ASCII)[-60:]
-    name = f"{env}-{settings.algo}-{time.strftime('%Y%m%d-%H%M%S')}".lstrip(".-")
+    label = re.sub(r"[^\w.-]+", "-", label, flags=re.ASCII)[-60:]
+    name = f"{label}-{time.strftime('%Y%m%d-%H%M%S')}".lstrip(".-")
     try:
         RUNS.mkdir(exist_ok=True)
         # Making the folder is what claims it: a sweep starts many runs in one second.
@@ -117,9 +125,8 @@ class _Display:
         try:
             self.show(report)
         except OutputClosedError:
-            # The trainer answers this by writing a checkpoint and stopping.
             self.closed = True
-            signal.raise_signal(signal.SIGTERM)
+            trainer.stop()
 
 
 def summary(trainer: "Trainer", report: Report) -> str:
