@@ -17,7 +17,7 @@ from backstory.algorithms.off_policy import Follower, ReplayLearner
 from backstory.algorithms.playback import Outputs, Playback
 from backstory.data.ragged import starts_of
 from backstory.data.replay.windows import Windows, fresh_windows
-from backstory.data.returns import n_step, retrace
+from backstory.data.returns import retrace
 from backstory.data.steps import Steps
 from backstory.data.types import Array
 from backstory.policy.acer_heads import CategoricalAcerHead, GaussianAcerHead
@@ -76,13 +76,12 @@ class AcerLearner(ReplayLearner):
         self._means = Means("policy_loss", "value_loss", "entropy", "kl")
 
     def _learn_from_new(self, steps: Steps, lr: float) -> None:
-        self._update(fresh_windows(steps, self.replay.rule.seq_len), lr)
+        self._learn_from(fresh_windows(steps, self.replay.rule.seq_len), lr)
 
-    def _update(self, windows: Windows, lr: float) -> Tensor:
-        errors = super()._update(windows, lr)
+    def _learn_from(self, windows: Windows, lr: float) -> None:
+        super()._learn_from(windows, lr)
         for follower in self._followers:
             follower.move(1 - self._settings.average_decay)
-        return errors
 
     def losses(self, windows: Windows) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
         settings, head, played = self._settings, self._head, self._play(windows)
@@ -121,10 +120,7 @@ class AcerLearner(ReplayLearner):
 
     def _retrace(self, windows: Windows, next_values: Tensor, q: Tensor, trace: Tensor) -> Tensor:
         """[N] Qret, which bootstraps from V at each window's end."""
-        raw = self._policy.normalizer.rewards(windows.outputs["reward"])
-        rewards, discounts, _ = n_step(
-            raw, windows.lengths, windows.trained, windows.terminated, self._settings.gamma, 1
-        )
+        rewards, discounts, _ = self._returns(windows, 1)
         trace = trace.index_fill(0, to_device(starts_of(windows.trained), q.device), 0)
         earned, discount = to_device(rewards, q.device), to_device(discounts, q.device)
         return retrace(earned, discount, next_values, q, trace, int(windows.trained.max()))

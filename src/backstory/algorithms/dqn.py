@@ -8,7 +8,7 @@ from backstory.algorithms.learner import Means
 from backstory.algorithms.off_policy import Follower, ReplayLearner
 from backstory.algorithms.playback import Playback
 from backstory.data.replay.windows import Windows
-from backstory.data.returns import n_step, rescale, unscale
+from backstory.data.returns import rescale, unscale
 from backstory.data.types import Array
 from backstory.policy.devices import to_device, to_host
 from backstory.policy.policy import Policy
@@ -44,11 +44,7 @@ class DqnLearner(ReplayLearner):
     @torch.no_grad()
     def _targets(self, windows: Windows, playback: Playback) -> Tensor:
         """[N] the n rewards, plus the target network's Q of the best action after them."""
-        s, head = self._settings, self._head
-        rewards = self._policy.normalizer.rewards(windows.outputs["reward"])
-        returns = n_step(
-            rewards, windows.lengths, windows.trained, windows.terminated, s.gamma, s.n_step
-        )
+        s, head, returns = self._settings, self._head, self._returns(windows, self._settings.n_step)
         target = playback.outputs(self._target.module, returns.rows)
         chooser = playback.outputs(self._online, returns.rows) if s.double_q else target
         value = head.q(target).gather(1, head.greedy(chooser, chooser.get("mask")))[:, 0]

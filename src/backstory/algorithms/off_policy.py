@@ -19,6 +19,7 @@ from backstory.data.replay.replay import Replay
 from backstory.data.replay.rules import UpdateRule, WindowRule
 from backstory.data.replay.storage import Field
 from backstory.data.replay.windows import Windows, fresh_windows
+from backstory.data.returns import NStep, n_step
 from backstory.data.steps import Steps
 from backstory.data.types import Array, Tree
 from backstory.errors import BackstoryWarning
@@ -136,26 +137,39 @@ class ReplayLearner(ABC):
         updates = rounds * self._schedule.updates(moment.env_steps)
         if updates and self._has_windows():
             for _ in range(updates):
-                windows = self.replay.sample(self._settings.batch_sequences, self._random)
-                errors = self._update(windows, moment.lr)
-                if windows.weights is not None:
-                    self.replay.prioritise(windows, to_host(errors))
+                self._replayed_update(moment.lr)
         self._optimizer.check()
         self._after_updates(self._env_steps, moment.env_steps)
         self._env_steps = moment.env_steps
         if steps is not None:
             normalizer.update(steps)
 
-    def _update(self, windows: Windows, lr: float) -> Tensor:
+    def _replayed_update(self, lr: float) -> None:
+        self._learn_from(self.replay.sample(self._settings.batch_sequences, self._random), lr)
+
+    def _learn_from(self, windows: Windows, lr: float) -> None:
+        errors = self._update(windows, lr)
+        self.counters.updates += 1
+        self.counters.trained_steps += len(errors)
+        if windows.weights is not None:
+            on_host = to_host(errors) if isinstance(errors, Tensor) else errors
+            self.replay.prioritise(windows, on_host)
+
+    def _update(self, windows: Windows, lr: float) -> Tensor | Array:
         """One optimiser step. Returns the trained steps' errors."""
         losses, errors, figures = self.losses(windows)
         if windows.weights is not None:
             losses = losses * to_device(windows.weights.repeat(windows.trained), losses.device)
         self._optimizer.minimize(losses.mean(), lr)
         self._means.add({name: values.sum() for name, values in figures.items()}, len(losses))
-        self.counters.updates += 1
-        self.counters.trained_steps += len(losses)
         return errors
+
+    def _returns(self, windows: Windows, n: int) -> NStep:
+        rewards, gamma = (
+            self._policy.normalizer.rewards(windows.outputs["reward"]),
+            self._settings.gamma,
+        )
+        return n_step(rewards, windows.lengths, windows.trained, windows.terminated, gamma, n)
 
     def _measure_gap(self, steps: Steps, version: int) -> None:
         """Once an iteration: it takes a pass of its own, and rounds may be of one step."""
@@ -173,7 +187,7 @@ class ReplayLearner(ABC):
             warnings.warn(
                 f"the replay is full but holds no whole window, so updates are being skipped: "
                 f"replay_steps {replay.capacity:,} is shared by all open episodes, and each needs "
-                "room for burn_in + seq_len + the look-ahead. Raise replay_steps or lower num_envs.",
+                "room for burn_in + seq_len + look-ahead. Raise replay_steps or lower num_envs.",
                 BackstoryWarning,
                 stacklevel=2,
             )

@@ -1,14 +1,14 @@
 """Adam with gradient clipping, which never lets a NaN reach the weights."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from backstory.data.types import Tree
+from backstory.data.types import Array, Tree
 from backstory.errors import RunError
 from backstory.kernels.adam import adam_update, sum_of_squares
 from backstory.policy.devices import to_host
@@ -53,14 +53,21 @@ class Adam:
 
     def apply(self, gradients: Iterable[Tensor], lr: float) -> None:
         """Take one step, with a gradient for each parameter."""
+        self._step([to_host(g) if self._compiled else g for g in gradients], lr)
+
+    def apply_arrays(self, gradients: Mapping[Tensor, Array], lr: float) -> None:
+        """`apply`, for gradients that the kernels have made. It needs `compiled`."""
+        self._step([gradients[parameter] for parameter in self._parameters], lr)
+
+    def _step(self, gradients: list[Any], lr: float) -> None:
         count = self._count + 1
         step = lr / (1 - _BETAS[0] ** count)
         correction = 1 / math.sqrt(1 - _BETAS[1] ** count)
-        (self._on_host if self._compiled else self._on_device)(list(gradients), step, correction)
+        (self._on_host if self._compiled else self._on_device)(gradients, step, correction)
         self._count = count
 
-    def _on_host(self, gradients: list[Tensor], step: float, correction: float) -> None:
-        flat = [to_host(gradient).reshape(-1) for gradient in gradients]
+    def _on_host(self, gradients: list[Array], step: float, correction: float) -> None:
+        flat = [gradient.reshape(-1) for gradient in gradients]
         norm = math.sqrt(sum(map(sum_of_squares, flat)))
         if not math.isfinite(norm):
             raise BadGradientError

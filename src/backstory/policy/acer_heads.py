@@ -56,7 +56,7 @@ class GaussianAcerHead(PolicyHead):
         return {**super().choose(outputs, mask, draw), "behaviour": behaviour}
 
     def advantages(self, outputs: Mapping[str, Tensor], actions: Tensor) -> Tensor:
-        """[K, N] of actions [K, N, D], up to a shift for each step. They count as the env got them."""
+        """[K, N] of actions [K, N, D], clipped as for the env; up to a shift for each step."""
         hidden = outputs["context"] + self.action_layer(actions.clamp(-self.bound, self.bound))
         advantages: Tensor = self.advantage_layers(hidden.relu())
         return advantages[..., 0]

@@ -1,6 +1,6 @@
 """Runs torch layers on the compiled kernels, with autograd or on plain arrays."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import torch
@@ -63,9 +63,29 @@ class Compiled:
 
     def step(self, x: Array, state: HostState) -> tuple[list[Array], HostState]:
         """One step of n episodes. The weights are packed again only if torch saw them change."""
+        return self.run(x, None, state)
+
+    def run(
+        self, x: Array, lengths: Array | None, state: HostState
+    ) -> tuple[list[Array], HostState]:
+        """`step`, over sequences."""
         self._load(always=False)
-        outputs, after, _ = self.stack.forward(x, None, state, torch.get_num_threads(), False)
+        outputs, after, _ = self.stack.forward(x, lengths, state, torch.get_num_threads(), False)
         return outputs, after
+
+    def differentiate(
+        self, x: Array, lengths: Array | None, state: HostState
+    ) -> tuple[list[Array], Callable[[Sequence[Array]], dict[Tensor, Array]]]:
+        """`run`'s outputs, and a function from their gradients to each parameter's."""
+        parameters = self._load(always=False)
+        outputs, _, tape = self.stack.forward(x, lengths, state, torch.get_num_threads(), True)
+
+        def backward(d_outputs: Sequence[Array]) -> dict[Tensor, Array]:
+            return dict(
+                zip(parameters, self.stack.backward(tape, d_outputs, False)[1], strict=True)
+            )
+
+        return outputs, backward
 
     def unroll(
         self, x: Tensor, lengths: Array | None, state: Sequence[Tensor]

@@ -205,6 +205,12 @@ class Network(nn.Module):
             outputs, after = outputs | made, after + own
         return outputs, after
 
+    def as_one_pass(self) -> Compiled | None:
+        """The whole network, from the features' vector on, if the kernels can run all of it."""
+        tower, *others = self._towers
+        whole = not others and tower.front is None and isinstance(tower.memory, Compilable)
+        return tower._compiled(tower._width)[0] if whole and self.runs_compiled else None
+
     def forget_packed_weights(self) -> None:
         """Make `step` read the weights again. Torch does not record a change made by `.data`."""
         for tower in self._towers:

@@ -17,6 +17,8 @@ from backstory.kernels.jit import kernel
 from backstory.policy.heads import Draw, Head, Output
 from backstory.settings import DQN
 
+_ALL_LEGAL = np.zeros((0, 0), bool)
+
 
 class Exploration(NamedTuple):
     """The chance of a random action: the `epsilon_` settings, and the envs over all workers."""
@@ -37,15 +39,9 @@ class Exploration(NamedTuple):
         """Env 0's epsilon."""
         return self.end + (self.start - self.end) * max(0.0, 1 - env_steps / self.decay_steps)
 
-    def epsilons(self, envs: Array, env_steps: int | None) -> Array:
-        """[n] each env's epsilon. Outside training it is the least that any env ends with."""
-        if env_steps is None:
-            return np.full(len(envs), self.end ** (1 + self.spread))
-        if self.spread == 0:
-            return np.full(len(envs), self.base(env_steps))
-        # A server has more slots than `num_envs`; they go round the same ladder.
-        rungs = envs % self.envs / max(1, self.envs - 1)
-        return np.asarray(self.base(env_steps) ** (1 + self.spread * rungs))
+    def powers(self) -> Array:
+        """[envs] the power to which each env raises `base`."""
+        return np.linspace(1, 1 + self.spread, self.envs)
 
 
 class QHead(Head):
@@ -61,6 +57,7 @@ class QHead(Head):
                 "PPO and A2C take any, and ACER also takes a Box"
             )
         self.exploration, self._rescaled = exploration, rescaled
+        self._powers = exploration.powers()
         # Small first values keep the early targets near the rewards.
         self.outputs = {"q": Output(actions.options, 0.1)}
         if dueling:
@@ -76,11 +73,14 @@ class QHead(Head):
     def choose(self, outputs: Columns, mask: Array | None, draw: Draw | None) -> Columns:
         q = self.q(outputs)
         if draw is None:
-            epsilons, noise = np.zeros(len(q)), np.zeros((len(q), 2))
+            base, envs, noise = 0.0, np.zeros(len(q), np.int64), np.zeros((len(q), 2))
+        elif draw.env_steps is None:
+            # Outside training, explore as little as any env does by the end.
+            base, envs, noise = self.exploration.end, np.full(len(q), -1), draw.uniforms(2)
         else:
-            epsilons, noise = self.exploration.epsilons(draw.envs, draw.env_steps), draw.uniforms(2)
-        legal = np.ones(q.shape, bool) if mask is None else mask
-        action, log_prob, best = _epsilon_greedy(q, legal, epsilons, noise)
+            base, envs, noise = self.exploration.base(draw.env_steps), draw.envs, draw.uniforms(2)
+        legal = _ALL_LEGAL if mask is None else mask
+        action, log_prob, best = _epsilon_greedy(q, legal, base, self._powers, envs, noise)
         value = unscale(best) if self._rescaled else best
         return {"action": action, "log_prob": log_prob, "value": value, "behaviour": q}
 
@@ -95,24 +95,25 @@ class QHead(Head):
 
 @kernel
 def _epsilon_greedy(
-    q: Array, legal: Array, epsilons: Array, noise: Array
+    q: Array, legal: Array, base: float, powers: Array, envs: Array, noise: Array
 ) -> tuple[Array, Array, Array]:
-    """Action rows [n, 1], their log-probabilities, and the best legal Q; NaN if any Q is not finite."""
+    """Action rows [n, 1], log-probabilities, and the best legal Q (NaN if a Q is not finite)."""
     actions = np.empty((len(q), 1), np.float32)
     log_probs, values = np.empty(len(q), np.float32), np.empty(len(q), np.float32)
     for row in range(len(q)):
         best, count, finite = -1, 0, True
         for option in range(q.shape[1]):
             finite = finite and math.isfinite(q[row, option])
-            if legal[row, option]:
+            if len(legal) == 0 or legal[row, option]:
                 count += 1
                 if best < 0 or q[row, option] > q[row, best]:
                     best = option
-        chosen, epsilon = best, epsilons[row]
+        # A server has more slots than `num_envs`; they go round the same powers.
+        chosen, epsilon = best, base ** powers[envs[row] % len(powers)]
         if noise[row, 0] < epsilon:
             skip = int(noise[row, 1] * count)
             for option in range(q.shape[1]):
-                if legal[row, option]:
+                if len(legal) == 0 or legal[row, option]:
                     chosen = option if skip == 0 else chosen
                     skip -= 1
         actions[row, 0] = chosen

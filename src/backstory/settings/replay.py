@@ -9,6 +9,7 @@ from backstory.settings.values import (
     Count,
     EncoderChoice,
     Fraction,
+    Layers,
     MemoryChoice,
     NonNegative,
     Positive,
@@ -59,7 +60,6 @@ class OffPolicy(Settings):
     )
 
     report_steps: Count = 1_000
-    normalize_reward: Switch = False
 
     @property
     def look_ahead_len(self) -> int:
@@ -144,6 +144,7 @@ class DQN(OffPolicy):
     memory: MemoryChoice = "none"
     seq_len: SequenceLength = 1
     normalize_obs: Switch = False
+    normalize_reward: Switch = False
     max_grad_norm: Positive | None = 10.0
 
     @property
@@ -173,11 +174,13 @@ class R2D2(DQN):
     rollout_len: Size = 4
     encoder: EncoderChoice = (64,)
     memory: MemoryChoice = "lstm"
+    head_layers: Layers = (64,)
     normalize_obs: Switch = True
     seq_len: SequenceLength = 16
     priority_exponent: NonNegative = 0.9
     n_step: Size = 5
     rescale_values: Switch = True
+    target_update_steps: Size = 2_000
     epsilon_start: Fraction = 0.4
     epsilon_end: Fraction = 0.4
     epsilon_spread: NonNegative = 7.0

@@ -80,27 +80,24 @@ def append(
 
 
 @kernel
-def rows_before(
-    earlier: Array, tails: Array, nearest: Array, counts: Array, stride: int, reach: int
-) -> Array:
-    """`counts` rows, `stride` apart, the first of them `nearest` rows before each of `tails`.
+def rows_before(earlier: Array, requests: Array, stride: int, reach: int) -> Array:
+    """For each request (tail, nearest, count): `count` rows, `stride` apart, counting back from
+    `nearest` rows before `tail`.
 
     A row is left out unless the ring still holds the `reach` rows before it, or all its episode's.
     """
-    found = np.empty(counts.sum(), np.int64)
+    found = np.empty(requests[:, 2].sum(), np.int64)
     filled = 0
-    for chain in range(len(tails)):
-        if counts[chain] == 0:
-            continue
-        farthest = nearest[chain] + (counts[chain] - 1) * stride
-        row, first = tails[chain], filled
+    for request in range(len(requests)):
+        row, nearest, first = requests[request, 0], requests[request, 1], filled
+        farthest = nearest + (requests[request, 2] - 1) * stride
         for distance in range(farthest + reach + 1):
-            if nearest[chain] <= distance <= farthest and (distance - nearest[chain]) % stride == 0:
+            if nearest <= distance <= farthest and (distance - nearest) % stride == 0:
                 found[filled] = row
                 filled += 1
             row = earlier[row]
             if row == LOST:
-                intact = (distance - reach - nearest[chain]) // stride + 1
+                intact = (distance - reach - nearest) // stride + 1
                 filled = min(filled, first + max(intact, 0))
             if row < 0:
                 break

@@ -12,7 +12,7 @@ from backstory.data.replay.priorities import WeightTree
 from backstory.data.replay.storage import Column, CompressedColumn, StatePool, restored
 from backstory.data.replay.windows import Windows
 from backstory.data.steps import Steps
-from backstory.data.types import Array, Columns, Tree
+from backstory.data.types import Array, Columns, HostState, Tree
 from backstory.errors import InputError
 
 # A window whose error is 0 must still be drawn now and then, since its error can grow again.
@@ -80,9 +80,8 @@ class Replay:
             return
         if len(set(steps.episode.tolist())) < len(steps.episode):
             steps = steps.joined()
-        episodes, ended = steps.episode.tolist(), steps.ended
+        episodes, firsts = steps.episode.tolist(), steps.first_step.tolist()
         known = [self._open.pop(episode, (-1, -1)) for episode in episodes]
-        firsts = steps.first_step.tolist()
         tails = [
             tail if at == first else -1 for (at, tail), first in zip(known, firsts, strict=True)
         ]
@@ -101,13 +100,16 @@ class Replay:
         self._tree.set(broken, 0.0)
         self._store(steps, serials, before)
 
-        taken, newest = steps.first_step + steps.lengths, serials[steps.bootstrap_rows]
-        self._mark_windows(steps.first_step, taken, ended, newest, priority)
-        for episode, over, *place in zip(
-            episodes, ended.tolist(), taken.tolist(), newest.tolist(), strict=True
+        grown, last_row = [], -1
+        for episode, first, length, ended in zip(
+            episodes, firsts, steps.lengths.tolist(), steps.ended.tolist(), strict=True
         ):
-            if not over:
-                self._open[episode] = (place[0], place[1])
+            last_row += length + 1
+            newest = serials.item(last_row)
+            grown.append((first, first + length, newest, ended))
+            if not ended:
+                self._open[episode] = (first + length, newest)
+        self._mark_windows(grown, priority)
         if self.written // self.capacity > before // self.capacity:
             # An abandoned episode is forgotten once the ring has passed over it.
             self._open = {e: at for e, at in self._open.items() if at[1] >= self._oldest}
@@ -115,10 +117,8 @@ class Replay:
     def truncate(self, episodes: Collection[int] | None) -> None:
         """End open episodes (None: all) at their newest row, which readies their last windows."""
         gone = [*self._open] if episodes is None else [e for e in episodes if e in self._open]
-        if gone:
-            taken, newest = np.array([self._open.pop(episode) for episode in gone]).T
-            ended = np.ones(len(gone), bool)
-            self._mark_windows(taken, taken, ended, newest, self._tree.largest or 1.0)
+        ends = [(taken, taken, newest, True) for taken, newest in map(self._open.pop, gone)]
+        self._mark_windows(ends, self._tree.largest or 1.0)
 
     @property
     def _oldest(self) -> int:
@@ -126,17 +126,17 @@ class Replay:
 
     def _store(self, steps: Steps, serials: Array, first_new: int) -> None:
         """Copy the values of the rows that are still in the ring."""
-        rows = serials % self.capacity
-        new = (serials >= max(first_new, self._oldest)).nonzero()[0]
+        rows, held = serials % self.capacity, serials >= self._oldest
+        (new,) = (serials >= max(first_new, self._oldest)).nonzero()
+        new_rows, held_rows = rows[new], rows[held]
         for name, column in self._observations.items():
             frames = steps.inputs[name]
-            column.write(rows[new], frames[new, -1] if name in self._stacked else frames[new])
-        held = serials >= self._oldest
+            column.write(new_rows, frames[new, -1] if name in self._stacked else frames[new])
         for name, output in self._outputs.items():
-            output.write(rows[held], steps.outputs[name][held])
+            output.write(held_rows, steps.outputs[name][held])
         if self._states is None:
             return
-        self._states.release(rows[new])
+        self._states.release(new_rows)
         at = steps.state_rows
         owner = steps.first_rows.searchsorted(at, side="right") - 1
         offset = at - steps.first_rows[owner]
@@ -145,22 +145,27 @@ class Replay:
         wanted = begins & (position > 0) & (offset < steps.lengths[owner]) & held[at]
         self._states.write(rows[at[wanted]], tuple(part[wanted] for part in steps.state))
 
-    def _mark_windows(
-        self, first_step: Array, taken: Array, ended: Array, newest: Array, priority: float
-    ) -> None:
-        """Give a weight to each window that these fragments have completed."""
-        rule, tails, held = self.rule, newest % self.capacity, newest >= self._oldest
-        count = rule.count(taken, ended)
-        added = (count - rule.count(first_step)) * held
-        last_start = (count - 1) * rule.stride
-        starts = links.rows_before(
-            self._earlier, tails, taken - last_start, added, rule.stride, rule.reach
-        )
-        self._tree.set(starts, priority)
-        if self._states is not None and ended.any():
-            # States were kept for later windows, which an ended episode will never have.
-            spare = (taken - np.maximum(last_start - rule.burn_in, 0)) * (ended & held)
-            self._states.release(links.rows_before(self._earlier, tails, 0 * spare, spare, 1, 0))
+    def _mark_windows(self, grown: list[tuple[int, int, int, bool]], priority: float) -> None:
+        """Give a weight to each window that has just become ready.
+
+        `grown` holds each episode's steps before and now, its newest serial, and whether it ended.
+        """
+        rule, oldest, ready, spare = self.rule, self._oldest, [], []
+        for before, now, newest, ended in grown:
+            if newest < oldest:
+                continue
+            count, tail = rule.count(now, ended), newest % self.capacity
+            last_start = (count - 1) * rule.stride
+            if added := count - rule.count(before, False):
+                ready.append((tail, now - last_start, added))
+            if ended:
+                # States were kept for later windows, which this episode will never have.
+                spare.append((tail, 0, now - max(last_start - rule.burn_in, 0)))
+        if ready:
+            starts = links.rows_before(self._earlier, np.array(ready), rule.stride, rule.reach)
+            self._tree.set(starts, priority)
+        if spare and self._states is not None:
+            self._states.release(links.rows_before(self._earlier, np.array(spare), 1, 0))
 
     def sample(self, count: int, generator: np.random.Generator) -> Windows:
         """Draw `count` windows, with replacement."""
@@ -178,12 +183,13 @@ class Replay:
             self._earlier, self._later, starts, rule.burn_in, rule.seq_len + rule.look_ahead - 1
         )
         burn_in, trained, look_ahead = rule.split(before, after)
+        state: HostState = ()
         if self._states is None:
-            state, initial = (), np.ones(len(starts), bool)
+            initial = np.ones(len(starts), bool)
         else:
             firsts, burns = starts.copy(), burn_in > 0
             firsts[burns] = burn_in_rows[starts_of(burn_in)[burns]]
-            state, initial = self._states.read(firsts)  # type: ignore[assignment]
+            state, initial = self._states.read(firsts)
         weights = None
         if self.priority_exponent > 0 and len(starts):
             chances = self._tree.weights[starts]

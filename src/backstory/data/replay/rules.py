@@ -1,7 +1,6 @@
 """Which steps form which window, and when updates happen: integer arithmetic only.
 
-The replay and the learners run this code, and `explain` prints it. Each function takes whole
-numbers or arrays of them.
+The replay and the learners run this code, and `explain` prints it.
 """
 
 from dataclasses import dataclass
@@ -66,19 +65,20 @@ class WindowRule:
             return StateRule()
         return StateRule(self.stride, -self.burn_in % self.stride, from_episode_start=True)
 
-    def count(self, steps: Any, ended: Any = False) -> Any:
+    def count(self, steps: int, ended: bool) -> int:
         """The windows that are ready once an episode has `steps` steps.
 
         In an open episode a window waits for its whole look-ahead, so that no return is cut short.
         """
-        in_all = np.maximum(steps - self.seq_len + self.stride - 1, 0) // self.stride + 1
-        spare = steps - (self.seq_len + self.look_ahead - 1 - self.stride)
-        return np.where(ended, in_all, np.maximum(spare // self.stride, 0))
+        if ended:
+            return max(steps - self.seq_len + self.stride - 1, 0) // self.stride + 1
+        return max((steps - self.seq_len - self.look_ahead + 1) // self.stride + 1, 0)
 
     def split(self, before: Any, after: Any) -> tuple[Any, Any, Any]:
         """A window's burn-in, trained and look-ahead rows, as counts.
 
         Its episode has `before` steps before its first trained one, and `after` from there on.
+        Both may be arrays.
         """
         trained = np.minimum(after, self.seq_len)
         look_ahead = np.minimum(after + 1 - trained, self.look_ahead)
@@ -87,7 +87,7 @@ class WindowRule:
     def windows(self, steps: int, ended: bool = True) -> list[Window]:
         """Every ready window of one episode."""
         windows = []
-        for start in range(0, int(self.count(steps, ended)) * self.stride, self.stride):
+        for start in range(0, self.count(steps, ended) * self.stride, self.stride):
             burn_in, trained, look_ahead = map(int, self.split(start, steps - start))
             end = start + trained
             windows.append(

@@ -1,0 +1,106 @@
+"""The update of `dqn.py` on plain arrays, for a network that is compiled from end to end.
+
+With small networks, torch's bookkeeping takes longer than the arithmetic. Here the loss's gradient
+is written out, and goes straight into the kernels' backward pass.
+"""
+
+import numpy as np
+import torch
+
+from backstory.algorithms.dqn import DqnLearner
+from backstory.data.replay.windows import Windows
+from backstory.data.returns import rescale, unscale
+from backstory.data.types import Array, Columns, HostState
+from backstory.policy.compiled import Compiled
+from backstory.policy.policy import Policy
+from backstory.settings import DQN
+
+
+def dqn_learner(settings: DQN, policy: Policy, round_steps: int, exact_rounds: bool) -> DqnLearner:
+    """The compiled learner where the network allows it, and otherwise its twin in torch."""
+    fast = policy.network.as_one_pass() is not None
+    return (CompiledDqnLearner if fast else DqnLearner)(settings, policy, round_steps, exact_rounds)
+
+
+class CompiledDqnLearner(DqnLearner):
+    """Gives the same updates as `DqnLearner`, up to rounding."""
+
+    def __init__(self, settings: DQN, policy: Policy, round_steps: int, exact_rounds: bool) -> None:
+        super().__init__(settings, policy, round_steps, exact_rounds)
+        online, target = self._online.as_one_pass(), self._target.module.as_one_pass()
+        assert online is not None and target is not None
+        self._passes = online, target
+        self._sums, self._summed = np.zeros(2), 0
+
+    def _update(self, windows: Windows, lr: float) -> Array:
+        online, target = self._passes
+        s, normalizer = self._settings, self._policy.normalizer
+        returns = self._returns(windows, s.n_step)
+        steps, count = windows.steps, len(windows.steps)
+        if s.memory == "none":
+            inputs = windows.inputs_at(windows.rows[np.concatenate([steps, returns.rows])])
+            x, steps, later = normalizer.vector(inputs), np.arange(count), slice(count, None)
+            now, backward = online.differentiate(x[:count], None, ())
+            theirs = self._named(target.run(x[later], None, ())[0])
+            chooser = online.run(x[later], None, ())[0][0] if s.double_q else theirs["q"]
+            mask = None if (mask := normalizer.mask(inputs)) is None else mask[later]
+        else:
+            inputs = windows.inputs_at(windows.rows)
+            x, states = normalizer.vector(inputs), self._burned_in(windows)
+            now, backward = online.differentiate(x, windows.lengths, states[0])
+            unrolled = target.run(x, windows.lengths, states[1])[0]
+            theirs = self._named([output[returns.rows] for output in unrolled])
+            chooser = now[0][returns.rows] if s.double_q else theirs["q"]
+            mask = None if (mask := normalizer.mask(inputs)) is None else mask[returns.rows]
+
+        best = (chooser if mask is None else np.where(mask, chooser, -np.inf)).argmax(1)
+        value = self._head.q(theirs)[np.arange(count), best]
+        if s.rescale_values:
+            targets = rescale(returns.rewards + returns.discounts * unscale(value))
+        else:
+            targets = returns.rewards + returns.discounts * value
+        actions = windows.outputs["action"][windows.steps, 0].astype(np.int64)
+        taken = self._head.q(self._named(now))[steps, actions]
+        errors: Array = taken - targets
+
+        slopes = errors * (2 / count)
+        if windows.weights is not None:
+            slopes *= windows.weights.repeat(windows.trained)
+        gradients = [np.zeros(output.shape, np.float32) for output in now]
+        gradients[0][steps, actions] = slopes
+        if s.dueling:
+            gradients[1][steps, 0] = slopes
+            gradients[0] -= gradients[1] / gradients[0].shape[1]
+        self._optimizer.apply_arrays(backward(gradients), lr)
+
+        self._sums += errors @ errors, taken.sum()
+        self._summed += count
+        return errors
+
+    def _named(self, outputs: list[Array]) -> Columns:
+        return dict(zip(self._head.outputs, outputs, strict=True))
+
+    def _burned_in(self, windows: Windows) -> list[HostState]:
+        """The online and the target network's states. A compiled memory starts from zeros."""
+        start = windows.state or self._online.initial_host_state(len(windows.lengths))
+        if len(windows.burn_in_rows) == 0:
+            return [start, start]
+        x = self._policy.normalizer.vector(windows.inputs_at(windows.burn_in_rows))
+        return [_advanced(network, x, windows.burn_in, start) for network in self._passes]
+
+    def report(self) -> dict[str, float | None]:
+        if self._summed:
+            value_loss, q_mean = torch.tensor(self._sums)
+            self._means.add({"value_loss": value_loss, "q_mean": q_mean}, self._summed)
+            self._sums, self._summed = np.zeros(2), 0
+        return super().report()
+
+
+def _advanced(network: Compiled, x: Array, lengths: Array, state: HostState) -> HostState:
+    """The state after sequences `x`, some of which may be empty."""
+    (moving,) = lengths.nonzero()
+    _, after = network.run(x, lengths[moving], tuple(part[moving] for part in state))
+    result = tuple(part.copy() for part in state)
+    for part, new in zip(result, after, strict=True):
+        part[moving] = new
+    return result
