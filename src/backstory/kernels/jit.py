@@ -4,6 +4,7 @@ import hashlib
 import os
 import tempfile
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar, cast
@@ -22,7 +23,8 @@ def _cache_roots() -> Iterator[Path]:
     home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
     if os.path.isabs(home):
         yield Path(home) / "backstory"
-    yield Path(tempfile.gettempdir()) / f"backstory-{_user()}"
+    with suppress(FileNotFoundError):  # no temporary folder is writable
+        yield Path(tempfile.gettempdir()) / f"backstory-{_user()}"
 
 
 def _user() -> int:
