@@ -103,13 +103,16 @@ class CustomFront(nn.Module):
         self.output_size = self._size + sum(place.stop - place.start for place in self._extras)
 
     def observation(self, features: Features) -> Any:
-        """The encoder's argument: float32 tensors [N, ...], nested as the space is."""
+        """The encoder's argument: float32 tensors [N, ...], nested as the space is.
+
+        They are copies: an encoder that works in place must not change what is stored.
+        """
 
         def tensor(path: Path) -> Tensor:
             leaf = self._leaves[path]
             if leaf.kind == "image":
-                return features[leaf.name]
-            values = features["vector"][:, self._places[leaf.name]].contiguous()
+                return features[leaf.name].clone()
+            values = features["vector"][:, self._places[leaf.name]].clone()
             shape = (-1,) if leaf.kind == "category" else leaf.shape
             return values.reshape(values.shape[0], *self._frames, *shape)
 
