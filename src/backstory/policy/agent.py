@@ -63,7 +63,8 @@ def _rewards(reward: Any, count: int, fresh: Array | None) -> Array:
             "reward=, what the previous action earned"
         )
     rewards = _per_episode(reward, count, np.float64, "reward")
-    if not np.isfinite(rewards if fresh is None else rewards[~fresh]).all():
+    used = rewards if fresh is None else rewards[~fresh]
+    if not (np.abs(used) <= np.finfo(np.float32).max).all():
         raise InputError("the reward is NaN or infinite")
     return rewards
 
@@ -126,6 +127,17 @@ class Agent:
         return choice["action"]
 
 
+def _check_state(policy: "Policy", state: HostState, count: int) -> None:
+    inputs = policy.history.first(policy.observations.empty(0))
+    parts = (*policy.network.initial_host_state(1), *map(inputs.__getitem__, carried_names(policy)))
+    given, wanted = [part.shape for part in state], [(count, *part.shape[1:]) for part in parts]
+    if given != wanted:
+        raise InputError(
+            f"state is not that of {count} episodes of this policy: its shapes are {given}, "
+            f"not {wanted}"
+        )
+
+
 def predict(
     policy: "Policy",
     observation: Any,
@@ -142,17 +154,16 @@ def predict(
         shape = leaf.shape  # `columns` will say what is wrong
     batch = shape[0] if len(shape) > len(leaf.shape) else None
     count = 1 if batch is None else batch
+    columns = policy.observations.columns(observation, batch)
     if state is None:
         policy.network.forget_packed_weights()
     else:
         state = tuple(map(np.ascontiguousarray, state))
-        if any(len(part) != count for part in state):
-            raise InputError(f"state is not that of {count} episodes")
+        _check_state(policy, state, count)
     fresh = (
         None if episode_start is None else _per_episode(episode_start, count, bool, "episode_start")
     )
     draw = None if deterministic else _draw(int(torch.randint(2**62, ())), count, 0)
-    columns = policy.observations.columns(observation, batch)
     choice, state = advance(policy, columns, reward, state, fresh, draw)
     actions = policy.actions.to_env(choice["action"])
     if batch is None:
