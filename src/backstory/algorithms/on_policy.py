@@ -17,7 +17,7 @@ from backstory.data.ragged import ranges
 from backstory.data.sequences import Sequences, cut, deal, uses
 from backstory.data.steps import StateRule, Steps
 from backstory.data.types import Array, Tree
-from backstory.policy.devices import to_device, to_host
+from backstory.policy.devices import take_rows, to_device
 from backstory.policy.distributions import Distribution
 from backstory.policy.heads import PolicyHead
 from backstory.policy.policy import Policy
@@ -77,7 +77,7 @@ class OnPolicyLearner(ABC):
         self.counters = Counters()
         self.trace: Callable[[Array], None] | None = None
         self._means = Means("policy_loss", "value_loss", "entropy", "kl")
-        self._gap: float | None = None
+        self._gap: Tensor | None = None
         self._explained_variance: float | None = None
 
     @abstractmethod
@@ -197,8 +197,10 @@ class OnPolicyLearner(ABC):
                 _, now = self._replay(steps, sequences.take(chosen))
         own = sequences.take(chosen)
         rows = ranges(steps.first_rows[own.fragment] + own.offset, own.length)
-        gaps = np.abs(to_host(now.log_prob) - steps.outputs["log_prob"][rows])
-        self._gap = max(self._gap or 0.0, float(gaps[fresh[chosen].repeat(own.length)].max()))
+        compared = np.flatnonzero(fresh[chosen].repeat(own.length))
+        recorded = to_device(steps.outputs["log_prob"][rows[compared]], now.value.device)
+        gap = (take_rows(now.log_prob.detach(), compared) - recorded).abs().max()
+        self._gap = gap if self._gap is None else self._gap.maximum(gap)
 
     @property
     def ready(self) -> bool:
@@ -215,7 +217,8 @@ class OnPolicyLearner(ABC):
         self._batcher.truncate(episodes)
 
     def report(self) -> dict[str, float | None]:
-        figures = {"explained_variance": self._explained_variance, "actor_learner_gap": self._gap}
+        gap = None if self._gap is None else float(self._gap)
+        figures = {"explained_variance": self._explained_variance, "actor_learner_gap": gap}
         self._gap = self._explained_variance = None
         return self._means.take() | figures
 
