@@ -119,6 +119,8 @@ def space_from_json(data: Any) -> Space:
         if kind == "box":
             return _box_from_json(**fields)
         if kind == "discrete":
+            if fields.get("dtype") == "int64":  # the only one that Gymnasium 1.2.0 knows
+                del fields["dtype"]
             return spaces.Discrete(**fields)
         if kind == "multidiscrete":
             return spaces.MultiDiscrete(**fields)
