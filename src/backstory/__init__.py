@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from backstory.policy.memory import Memory
     from backstory.policy.policy import Policy
     from backstory.tools.evaluation import evaluate
+    from backstory.tools.export import export
     from backstory.training.loading import load
     from backstory.training.trainer import Trainer
 
@@ -29,6 +30,7 @@ __all__ = [
     "Policy",
     "Trainer",
     "evaluate",
+    "export",
     "load",
 ]
 
@@ -38,6 +40,7 @@ _LAZY = {
     "Policy": "backstory.policy.policy",
     "Trainer": "backstory.training.trainer",
     "evaluate": "backstory.tools.evaluation",
+    "export": "backstory.tools.export",
     "load": "backstory.training.loading",
 }
 

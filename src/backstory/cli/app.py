@@ -6,7 +6,9 @@ from collections.abc import Callable, Sequence
 from cyclopts import App, CycloptsError, Parameter, UnknownOptionError
 
 from backstory import __version__
+from backstory.cli.check import check
 from backstory.cli.eval import evaluate
+from backstory.cli.export import export
 from backstory.cli.flags import flag_for_synonym, join_values
 from backstory.cli.outcome import exit_status
 from backstory.cli.plot import plot
@@ -14,7 +16,13 @@ from backstory.cli.terminal import PlainConsole
 from backstory.cli.train import train
 from backstory.errors import InputError
 
-COMMANDS: dict[str, Callable[..., None]] = {"train": train, "eval": evaluate, "plot": plot}
+COMMANDS: dict[str, Callable[..., None]] = {
+    "train": train,
+    "check": check,
+    "eval": evaluate,
+    "plot": plot,
+    "export": export,
+}
 
 
 def build_app() -> App:
