@@ -2,9 +2,15 @@
 
 from backstory.acting.local import LocalSource
 from backstory.acting.source import Source
+from backstory.errors import import_extra
 from backstory.settings import Settings
 
 
 def open_source(settings: Settings) -> Source:
     """Make the envs, here or on workers."""
-    return LocalSource(settings)
+    if not settings.num_workers:
+        return LocalSource(settings)
+    import_extra("ray", "ray")
+    from backstory.acting.workers.source import WorkerSource
+
+    return WorkerSource(settings)

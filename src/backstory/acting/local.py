@@ -1,75 +1,127 @@
 """The source whose envs this process steps."""
 
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
 import numpy as np
 
 from backstory.acting.actor import ALL, Actor, Harvest
 from backstory.data.steps import StateRule
-from backstory.data.types import Tree
+from backstory.data.types import Columns, Tree
 from backstory.envs.factory import make_envs
 from backstory.errors import RunError
 from backstory.policy.policy import Policy
 from backstory.settings import Settings
 
 
+class Share(NamedTuple):
+    """A source's part of a run: it is `number` of `among`, and has a seed of its own."""
+
+    number: int
+    among: int
+    seed: int
+
+
+def recipe_of(settings: Settings) -> list[Any]:
+    """How the envs are made. Saved episodes can go on only in envs that were made the same way."""
+    plain = settings.to_dict()
+    return [plain[name] for name in ("env", "env_kwargs", "num_envs", "seed")]
+
+
+def same_recipe(saved: list[Any], ours: list[Any]) -> bool:
+    """A function cannot be compared by name: the replayed observations decide."""
+    names = (saved[0], ours[0])
+    same_env = names[0] == names[1] or all(name.startswith("<") for name in names)
+    return same_env and saved[1:] == ours[1:]
+
+
 class LocalSource:
-    """One actor, with a slot for each env."""
+    """One actor, with a slot for each env. A Ray worker runs one too, with its `share`."""
 
     _actor: Actor
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, share: Share | None = None) -> None:
         self._rollout_len, self._reset_each_round = settings.rollout_len, settings.reset_each_round
-        self._seed = settings.seed
+        self._share = share or Share(0, 1, settings.seed)
         self._envs = make_envs(
             settings.env,
             num_envs=settings.num_envs,
             env_kwargs=settings.env_kwargs,
             vectorize=settings.vectorize,
             ignore_keys=settings.ignore_keys,
-            seed=settings.seed,
+            seed=self._share.seed,
             timeout_seconds=settings.env_timeout_seconds,
         )
         self.observation_space = self._envs.observations.space
         self.action_space = self._envs.actions.space
         self.round_steps = self._envs.num_envs * settings.rollout_len
         self.exact_rounds = not self._envs.has_filler
-        # Saved episodes can go on only in envs that were made in the same way.
-        plain = settings.to_dict()
-        self._recipe = [plain[name] for name in ("env", "env_kwargs", "num_envs", "seed")]
+        self._recipe = recipe_of(settings)
         self._running = np.ones(self._envs.num_envs, bool)  # false while awaiting a filler step
         self._between_rounds = True
 
     def start(self, policy: Policy, rule: StateRule, saved: Tree | None) -> bool:
-        count = self._envs.num_envs
-        first_episode = saved["next_episode"] if saved else 0
-        self._actor = Actor(policy, count, rule, self._seed, first_episode=first_episode)
-        if saved and saved["envs"] is not None and saved["recipe"][1:] == self._recipe[1:]:
-            self._actor.restore(saved["actor"])
-            observation = self._envs.restore(saved["envs"]) if self._same_env(saved) else None
-            if observation is not None and self._actor.shows(observation):
-                return True
-        observation = self._envs.reset()
-        self._actor.begin(np.arange(count), observation)
-        policy.normalizer.prime(observation)
+        self.attach(policy, rule, saved["next_episode"] if saved else 0)
+        if saved and self.restore(saved):
+            return True
+        policy.normalizer.prime(self.begin())
         return saved is None
 
-    def _same_env(self, saved: Tree) -> bool:
-        """A function cannot be compared by name: the replayed observations decide."""
-        names = (saved["recipe"][0], self._recipe[0])
-        return names[0] == names[1] or all(name.startswith("<") for name in names)
+    def attach(self, policy: Policy, rule: StateRule, first_episode: int) -> None:
+        """Make the actor. Sources that share a run take episode numbers in turn."""
+        count, (number, among, seed) = self._envs.num_envs, self._share
+        self._actor = Actor(
+            policy,
+            count,
+            rule,
+            seed,
+            first_env=number * count,
+            first_episode=first_episode,
+            episode_stride=among,
+        )
+
+    def restore(self, saved: Tree) -> bool:
+        """Go on with the episodes that `state` gave, if the envs can."""
+        if saved["envs"] is None or not same_recipe(saved["recipe"], self._recipe):
+            return False
+        self._actor.restore(saved["actor"])
+        observation = self._envs.restore(saved["envs"])
+        return observation is not None and self._actor.shows(observation)
+
+    def begin(self) -> Columns:
+        """Start a new episode in every env: the first observations."""
+        observation = self._envs.reset()
+        self._actor.begin(np.arange(self._envs.num_envs), observation)
+        return observation
+
+    @property
+    def next_episode(self) -> int:
+        """The number that the next episode will get."""
+        return self._actor.next_episode
 
     def publish(self, version: int, env_steps: int) -> None:
         self._actor.sync(version, env_steps)
 
     def collect(self, rounds: int) -> Harvest:
+        for _ in self.stepping(rounds):
+            pass
+        return self.harvest()
+
+    def stepping(self, rounds: int) -> Iterator[None]:
+        """Take this many rounds, and pause after each step of the envs."""
         if not self._between_rounds:
             raise RunError("an earlier round was broken off; resume from a checkpoint to go on")
         self._between_rounds = False
         for _ in range(rounds):
             for _ in range(self._rollout_len):
                 self._step() if self.exact_rounds else self._step_around_filler()
+                yield
             if self._reset_each_round:
                 self._truncate_all()
         self._between_rounds = True
+
+    def harvest(self) -> Harvest:
+        """What the rounds since the last harvest gave."""
         return self._actor.harvest()
 
     def _step(self) -> None:

@@ -51,10 +51,10 @@ def pack(recipe: Recipe, ignore_keys: Sequence[str]) -> bytes:
     for spec in list(gymnasium.registry.values()):
         # An id that cannot be sent matters only if it is used, and is then reported as unknown.
         with suppress(Exception):
-            specs[spec.namespace, spec.name, spec.id] = _dumps(spec)
+            specs[spec.namespace, spec.name, spec.id] = dumps(spec)
     shipped = ShippedRecipe(recipe.name, recipe.function, recipe.keywords, specs)
     try:
-        return _dumps((shipped, tuple(ignore_keys)))
+        return dumps((shipped, tuple(ignore_keys)))
     except Exception as error:
         raise InputError(
             f"env: {recipe.name} cannot be sent to a subprocess ({cause_of(error)}). "
@@ -62,7 +62,8 @@ def pack(recipe: Recipe, ignore_keys: Sequence[str]) -> bytes:
         ) from error
 
 
-def _dumps(value: Any) -> bytes:
+def dumps(value: Any) -> bytes:
+    """A pickle that holds the code which a fresh process could not import."""
     file = io.BytesIO()
     pickler = _Pickler(file)
     try:

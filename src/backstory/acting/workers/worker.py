@@ -1,0 +1,133 @@
+"""What runs in a worker's process: a `LocalSource`, and a copy of the policy."""
+
+import pickle
+import time
+from collections.abc import Iterator
+from copy import deepcopy
+from typing import NamedTuple
+
+import torch
+
+from backstory.acting.local import LocalSource, Share
+from backstory.acting.workers.cargo import Parcel, unpack_weights
+from backstory.data.spaces import Space
+from backstory.data.steps import StateRule
+from backstory.data.types import Columns, Tree
+from backstory.envs.building import Recipe, cause_of, find_recipe
+from backstory.envs.registry import builtin_name
+from backstory.envs.subprocesses import shipping
+from backstory.errors import InputError
+from backstory.policy.policy import Policy
+from backstory.settings import Settings
+
+SLICE = 0.25
+"""The share of `env_timeout_seconds` after which a worker breaks off to say that it is alive."""
+
+
+class Order(NamedTuple):
+    """The rounds to take, and the version and the step of the run that the weights are from."""
+
+    rounds: int
+    version: int
+    env_steps: int
+
+
+class Worker:
+    """Made and pickled in the trainer; its methods run on Ray, `open` and `attach` first."""
+
+    _source: LocalSource
+    _policy: Policy
+    _stepping: Iterator[None]
+
+    def __init__(self, settings: Settings) -> None:
+        self._recipe = None
+        if not (isinstance(settings.env, str) and builtin_name(settings.env)):
+            # The id may have been registered by the user's script, which a worker never runs.
+            recipe = find_recipe(settings.env, settings.env_kwargs)
+            self._recipe = _packed_recipe(recipe)
+            settings = settings.model_copy(update={"env": None, "env_kwargs": {}})
+        self._settings = settings
+        self._has_stepped = self._is_open = False
+
+    def __setstate__(self, state: Tree) -> None:
+        vars(self).update(state)
+        if self._recipe is not None:
+            recipe, _ = pickle.loads(self._recipe)
+            self._settings = self._settings.model_copy(update={"env": recipe.build})
+
+    def pickled(self) -> bytes:
+        """What `Host.load` takes."""
+        try:
+            return shipping.dumps(self)
+        except Exception as error:
+            raise InputError(
+                f"the model's settings cannot be sent to a worker ({cause_of(error)}). "
+                "Create such objects inside the class that uses them."
+            ) from error
+
+    def open(self, share: Share) -> tuple[Space, Space]:
+        """Make the envs, in place of any earlier ones: their spaces."""
+        self.close()
+        torch.set_num_threads(1)
+        torch.manual_seed(share.seed)
+        self._source = LocalSource(self._settings, share)
+        self._is_open = True
+        return self._source.observation_space, self._source.action_space
+
+    def attach(self, rule: StateRule, first_episode: int) -> None:
+        """Make the policy and the actor. The weights come with each order."""
+        source = self._source
+        self._policy = Policy(self._settings, source.observation_space, source.action_space)
+        source.attach(self._policy, rule, first_episode)
+
+    def restore(self, saved: Tree) -> bool:
+        """Go on with the episodes that `state` gave, if the envs can."""
+        torch.set_rng_state(torch.tensor(saved["torch_random"]))
+        return self._source.restore(deepcopy(saved))  # Ray's arrays are read-only
+
+    def begin(self) -> tuple[Columns, int]:
+        """Start new episodes: their first observations, and the next episode's number."""
+        return self._source.begin(), self._source.next_episode
+
+    def collect(self, order: Order, weights: bytes) -> Parcel | None:
+        """Start on an order, as `proceed` goes on with it."""
+        unpack_weights(self._policy, weights)
+        self._source.publish(order.version, order.env_steps)
+        self._stepping = self._source.stepping(order.rounds)
+        return self.proceed()
+
+    def proceed(self) -> Parcel | None:
+        """The order's steps, or None after a slice of time: a long round is no hung worker.
+
+        A second thread could say so too, but many envs run only on the main one.
+        """
+        source, settings = self._source, self._settings
+        # The first step may compile kernels, so it has a call and a longer deadline to itself.
+        seconds = SLICE * settings.env_timeout_seconds if self._has_stepped else 0
+        self._has_stepped = True
+        end = time.monotonic() + seconds
+        for _ in self._stepping:
+            if time.monotonic() >= end:
+                return None
+        return Parcel.of(source.harvest(), source.next_episode, settings.compress)
+
+    def state(self) -> Tree:
+        """What `restore` needs."""
+        return {**self._source.state(), "torch_random": torch.get_rng_state().numpy()}
+
+    def close(self) -> None:
+        """Close the envs."""
+        if self._is_open:
+            self._is_open = False
+            self._source.close()
+
+
+def _packed_recipe(recipe: Recipe) -> bytes:
+    try:
+        return shipping.pack(recipe, ())
+    except InputError as error:
+        cause = cause_of(error.__cause__ or error)
+        raise InputError(
+            f"env: {recipe.name} cannot be sent to a worker ({cause}). "
+            "Create such objects inside the function that makes the env."
+        ) from error
