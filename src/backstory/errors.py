@@ -1,5 +1,6 @@
 """The errors that Backstory raises on purpose, and the warning that it gives."""
 
+import warnings
 from importlib import import_module
 from types import ModuleType
 
@@ -18,6 +19,11 @@ class RunError(BackstoryError, RuntimeError):
 
 class BackstoryWarning(UserWarning):
     """The run goes on, but not quite as the user may expect."""
+
+
+def warn(message: str) -> None:
+    """Give a `BackstoryWarning`."""
+    warnings.warn(message, BackstoryWarning, stacklevel=2)
 
 
 def import_extra(module: str, extra: str) -> ModuleType:

@@ -9,7 +9,8 @@ import torch
 
 from backstory.data.spaces import space_from_json, space_to_json
 from backstory.data.types import Tree
-from backstory.errors import InputError
+from backstory.envs.registry import builtin_name
+from backstory.errors import InputError, warn
 from backstory.policy.devices import choose_device, to_host
 from backstory.policy.policy import Policy
 from backstory.settings import Settings, from_mapping
@@ -17,6 +18,7 @@ from backstory.settings.base import MODEL, SEQUENCES
 from backstory.settings.references import is_description
 from backstory.settings.values import is_reference
 from backstory.training.run_folder import open_checkpoint
+from backstory.training.schedule import Schedule
 
 MODEL_OBJECTS = ("encoder", "memory", "memory_kwargs")
 ENV_OBJECTS = ("env", "env_kwargs")
@@ -47,6 +49,39 @@ def load(path: str | Path, *, device: str = "cpu", trust: bool = False, **object
     return policy.to(choose_device(settings.device)).eval()
 
 
+def open_for_resume(
+    path: str | Path, out: str | Path | None, changes: Mapping[str, Any], trust: bool
+) -> tuple[Settings, Tree, Path | None]:
+    """The changed settings, the checkpoint, and its own run folder if the run goes on there."""
+    saved, folder = open_checkpoint(path)
+    needed = (*MODEL_OBJECTS, *ENV_OBJECTS)
+    settings = saved_settings(saved, changes, needed, trust)
+    if settings.ray_address is not None and "ray_address" not in changes and not trust:
+        raise InputError(
+            f"the run names ray_address = {settings.ray_address!r}, and a cluster can run code "
+            "here. Name it yourself (ray_address=... or --ray-address), or allow it "
+            "with trust=True (--trust)."
+        )
+    _warn_if_rate_is_spent(settings, saved["progress"]["env_steps"])
+    # A file that `Trainer.save` wrote knows nothing of a folder, wherever it lies.
+    if folder is None or "folder" not in saved:
+        return settings, saved, None
+    elsewhere = out is not None and Path(out).expanduser().resolve() != folder.resolve()
+    return settings, saved, None if elsewhere else folder
+
+
+def _warn_if_rate_is_spent(settings: Settings, env_steps: int) -> None:
+    end, last = settings.lr_decay_steps, settings.max_steps
+    if end is None or settings.lr == 0 or Schedule(settings).learning_rate(end) > 0:
+        return
+    if last is None or last > max(end, env_steps):
+        warn(
+            f"lr {'has fallen' if env_steps >= end else 'falls'} to 0 at lr_decay_steps = {end:,}, "
+            "so nothing is learned after that. Raising max_steps does not move the schedule: "
+            "change lr_decay_steps, lr_end or lr_schedule too."
+        )
+
+
 def saved_settings(
     tree: Tree, changes: Mapping[str, Any], needed: tuple[str, ...], trust: bool
 ) -> Settings:
@@ -57,7 +92,8 @@ def saved_settings(
             continue
         if _holds_description(saved[name]):
             raise InputError(f"the run was given {name} = {saved[name]}; pass {name} again")
-        if is_reference(saved[name]) and not trust:
+        imports = is_reference(saved[name]) and not (name == "env" and builtin_name(saved[name]))
+        if imports and not trust:
             raise InputError(
                 f"the run names {name} = {saved[name]!r}, and importing that would run its code. "
                 f"Name it yourself ({name}=... or --{name}), or allow it with trust=True (--trust)."
@@ -65,7 +101,18 @@ def saved_settings(
     if "num_envs" not in changes and hasattr(changes.get("env"), "num_envs"):
         saved = {**saved, "num_envs": changes["env"].num_envs}
     _refuse_changes(saved, changes)
-    return from_mapping({**saved, **changes})
+    return _changed(saved, changes)
+
+
+def _changed(saved: Tree, changes: Mapping[str, Any]) -> Settings:
+    """A saved setting gives way if a change leaves it no effect, as `lr_end` with a constant lr."""
+    try:
+        return from_mapping({**saved, **changes})
+    except InputError as error:
+        name, idle, _ = str(error).partition(" has no effect here")
+        if not idle or name in changes or name not in saved:
+            raise
+    return _changed({key: value for key, value in saved.items() if key != name}, changes)
 
 
 def _holds_description(value: Any) -> bool:
@@ -75,16 +122,20 @@ def _holds_description(value: Any) -> bool:
 
 
 def _refuse_changes(saved: Tree, changes: Mapping[str, Any]) -> None:
-    before = from_mapping(saved)
-    fields = type(before).model_fields
+    # Code cannot be compared by its name. The shapes of its weights will be.
+    code = {
+        name: changes[name]
+        for name in MODEL_OBJECTS
+        if name in changes and (_holds_description(saved[name]) or is_reference(saved[name]))
+    }
+    fields = type(from_mapping({**saved, **code})).model_fields
     for name, value in changes.items():
         extra = fields[name].json_schema_extra if name in fields else None
         grouped = isinstance(extra, dict) and extra["group"] in (MODEL, SEQUENCES)
-        is_code = _holds_description(saved.get(name)) or is_reference(saved.get(name))
-        if name in _FREE or is_code or name not in saved or not (grouped or name in _ALSO_FIXED):
+        if name in {*_FREE, *code} or name not in saved or not (grouped or name in _ALSO_FIXED):
             continue
         try:
-            same = from_mapping({**saved, name: value}).to_dict()[name] == saved[name]
+            same = from_mapping({**saved, **code, name: value}).to_dict()[name] == saved[name]
         except InputError:
             same = False
         if not same:

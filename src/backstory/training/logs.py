@@ -1,14 +1,15 @@
-"""The lines of `metrics.jsonl` and `monitor.csv`, and cutting both back for a resume."""
+"""The lines of a run folder's logs, and cutting them back for a resume."""
 
 import json
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from backstory.data.steps import Episode
+from backstory.data.types import Array
 from backstory.training.files import replacing
 
 # Spreadsheets round times to about ten digits when they save.
@@ -30,6 +31,18 @@ def _strict(value: Any) -> Any:
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
+def read_reports(path: Path) -> Iterator[dict[str, Any]]:
+    """The reports of a file that `cut_reports` has been through."""
+    with path.open(encoding="utf-8") as file:
+        yield from (report for report in map(json.loads, file) if "env_steps" in report)
+
+
+def trace_line(iteration: int, update: int, sequences: Array) -> str:
+    """One minibatch, whose `sequences` are as `Learner.trace` gives them."""
+    line = {"iteration": iteration, "update": update, "sequences": sequences.tolist()}
+    return json.dumps(line, separators=(",", ":")) + "\n"
+
+
 def monitor_header(t_start: float, env_id: str) -> str:
     """The two lines that open a Monitor file."""
     return f"#{json.dumps({'t_start': t_start, 'env_id': env_id})}\nr,l,t\n"
@@ -43,14 +56,16 @@ def episode_lines(episodes: Sequence[Episode], first_microsecond: int) -> str:
     )
 
 
-def cut_reports(path: Path, count: int, iteration: int | None, rescue: Callable[[], None]) -> int:
-    """Keep the first `count` reports, and none after `iteration`. Returns how many are left."""
+def cut_reports(
+    path: Path, count: int, key: str, last: int | None, rescue: Callable[[], None]
+) -> int:
+    """Keep the first `count` JSON lines, and none with `key` past `last`. Returns how many stay."""
 
     def is_due(line: str) -> bool:
         report = json.loads(line)
         if not isinstance(report, dict):
             raise ValueError(line)
-        return iteration is None or bool(report.get("iteration", iteration) <= iteration)
+        return last is None or bool(report.get(key, last) <= last)
 
     return _cut(path, "", count, is_due, rescue)
 

@@ -1,22 +1,29 @@
 """The counters that do not belong to a learner."""
 
+import time
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from statistics import fmean
 
 from backstory.data.steps import Episode
 from backstory.data.types import Tree
-from backstory.training.schedule import RECENT_EPISODES
+from backstory.training.schedule import RECENT_EPISODES, Schedule
 
 
 @dataclass
 class Progress:
-    """How far a run has come. `version` counts the learning cycles, and so names the weights."""
+    """How far a run has come.
+
+    Attributes:
+        version: counts the learning cycles, and so names the weights.
+        cycle_start: `env_steps` when the current cycle began, which may be before a resume.
+    """
 
     iteration: int = 0
     env_steps: int = 0
     episodes: int = 0
     version: int = 0
+    cycle_start: int = 0
     seconds: float = 0.0
     recent: list[Episode] = field(default_factory=list)
 
@@ -25,6 +32,11 @@ class Progress:
         self.episodes += len(episodes)
         if episodes:
             self.recent = [*self.recent, *episodes][-RECENT_EPISODES:]
+
+    def end_cycle(self) -> None:
+        """The learner has made the cycle's updates."""
+        self.version += 1
+        self.cycle_start = self.env_steps
 
     def means(self) -> dict[str, float | None]:
         """Over the last 100 episodes; `success_rate` over those whose `info` said."""
@@ -43,3 +55,48 @@ class Progress:
     def from_tree(cls, tree: Tree) -> "Progress":
         """The inverse of `to_tree`."""
         return cls(**{**tree, "recent": [Episode(*episode) for episode in tree["recent"]]})
+
+
+class Iteration:
+    """The running iteration: its clock, which runs only within cycles, and when it ends."""
+
+    def __init__(
+        self, progress: Progress, schedule: Schedule, evaluation: dict[str, float | None]
+    ) -> None:
+        self._progress, self._schedule = progress, schedule
+        self.first_step, self.evaluation = progress.env_steps, evaluation
+        self.collect_seconds = self.learn_seconds = 0.0
+        # Whoever calls `step` beyond a limit wants whole iterations.
+        self._limited = schedule.limit_reached(progress.env_steps, progress.seconds) is None
+
+    @property
+    def seconds(self) -> float:
+        """How long it has lasted."""
+        return self.collect_seconds + self.learn_seconds
+
+    def begin_cycle(self) -> None:
+        """Start the clock, and fix the cycle's learning rate."""
+        self.lr = self._schedule.learning_rate(self._progress.cycle_start)
+        self._clock = time.perf_counter()
+
+    def lap(self) -> float:
+        """The seconds since the cycle began or since the last lap. They are added to the run's."""
+        before, self._clock = self._clock, time.perf_counter()
+        self._progress.seconds += self._clock - before
+        return self._clock - before
+
+    def cannot_wait(self) -> bool:
+        """Whether a limit ends it in the middle of a cycle.
+
+        `max_steps` waits for the cycle's end, unless that cycle alone has taken so many steps.
+        """
+        return self._at_limit(self._progress.env_steps - self._progress.cycle_start)
+
+    def is_over(self) -> bool:
+        """Whether it ends with the cycle that has just ended."""
+        steps = self._progress.env_steps
+        due = self._schedule.iteration_is_over(self.first_step, steps, self.seconds)
+        return due or self._at_limit(steps)
+
+    def _at_limit(self, steps: int) -> bool:
+        return self._limited and bool(self._schedule.limit_reached(steps, self._progress.seconds))

@@ -1,20 +1,20 @@
 """The folder that a run writes: settings, logs and checkpoints."""
 
 import json
+import math
 import re
 import shutil
 import time
-import warnings
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import partial
+from functools import cached_property, partial
 from itertools import count
 from pathlib import Path
 from typing import Any, Self
 
 from backstory.data.steps import Episode
-from backstory.data.types import Tree
-from backstory.errors import BackstoryWarning, InputError
+from backstory.data.types import Array, Tree
+from backstory.errors import InputError, warn
 from backstory.training import logs
 from backstory.training.checkpoint import DamagedCheckpointError, read_checkpoint, write_checkpoint
 from backstory.training.files import LineLog, remove_unfinished, replacing, sync_folder, writing
@@ -23,6 +23,7 @@ from backstory.training.lock import FolderLock
 FOLDER_VERSION = 1
 MARKER, SETTINGS, METRICS, MONITOR = "run.json", "settings.json", "metrics.jsonl", "monitor.csv"
 CHECKPOINTS, BEST, SET_ASIDE = "checkpoints", "best.ckpt", "set-aside"
+TRACE, TENSORBOARD = "trace.jsonl", "tensorboard"
 _CHECKPOINT_NAME = re.compile(r"step-(\d+)\.ckpt")
 
 
@@ -36,14 +37,15 @@ class RunFolder:
         self._position = position
         self._metrics = LineLog(self._root / METRICS)
         self._monitor = LineLog(self._root / MONITOR)
+        self._trace: LineLog | None = None
 
     @classmethod
     def create(cls, path: str | Path, settings: Mapping[str, Any], env_name: str) -> Self:
         """Start a run in a folder that holds none."""
         path = Path(path).expanduser()
-        _refuse_another_run(path)
+        refuse_another_run(path)
         with _locking(path) as lock:
-            _refuse_another_run(path)  # One may have come and gone since the first look.
+            refuse_another_run(path)  # One may have come and gone since the first look.
             started = round(time.time(), 6)
             try:
                 _write_json(path / SETTINGS, settings)
@@ -73,9 +75,13 @@ class RunFolder:
             position["reports"] = logs.cut_reports(
                 path / METRICS,
                 position["reports"],
+                "iteration",
                 position["iteration"],
                 partial(_rescue, path / METRICS),
             )
+            if (path / TRACE).exists():
+                last = position.get("traced_update", 0)
+                logs.cut_reports(path / TRACE, last, "update", last, partial(_rescue, path / TRACE))
             position["episodes"] = logs.cut_episodes(
                 path / MONITOR,
                 logs.monitor_header(started, env_name),
@@ -105,6 +111,12 @@ class RunFolder:
             self._position["episodes"] += len(episodes)
             self._position["microsecond"] = first + len(episodes) - 1
 
+    def write_trace(self, iteration: int, update: int, sequences: Array) -> None:
+        """Add a minibatch's line to `trace.jsonl`."""
+        self._trace = self._trace or LineLog(self._root / TRACE)
+        self._trace.append(logs.trace_line(iteration, update, sequences))
+        self._position["traced_update"] = update
+
     def save(self, tree: Tree, env_steps: int, keep: int) -> Path:
         """Write a checkpoint, then delete all but the newest `keep`."""
         name = Path(CHECKPOINTS, f"step-{env_steps:012d}.ckpt")
@@ -117,24 +129,39 @@ class RunFolder:
             try:
                 path.unlink(missing_ok=True)
             except OSError as error:
-                _warn(f"the old checkpoint {path} cannot be deleted: {error.strerror}")
+                warn(f"the old checkpoint {path} cannot be deleted: {error.strerror}")
         return self.path / name
 
+    @cached_property
+    def best_score(self) -> float:
+        """The score to beat. Only `best.ckpt` knows it: that may be newer than the resumed one."""
+        path = self._root / BEST
+        try:
+            tree = read_checkpoint(path, only=("score",)) if path.exists() else {}
+        except DamagedCheckpointError as error:
+            warn(f"{error}. It will be replaced.")
+            return -math.inf
+        return float(tree.get("score", -math.inf))
+
     def save_best(self, tree: Tree) -> Path:
-        """Replace `best.ckpt`, which retention never deletes."""
+        """Replace `best.ckpt`, which retention never deletes. `tree` holds its "score"."""
         self._write(Path(BEST), tree, self._position)
+        self.best_score = tree.get("score", -math.inf)
         return self.path / BEST
 
     def close(self) -> None:
         """Close the logs and free the folder. Closing twice is harmless."""
-        self._metrics.close()
-        self._monitor.close()
+        for log in self._logs():
+            log.close()
         self._lock.release()
+
+    def _logs(self) -> list[LineLog]:
+        return [log for log in (self._metrics, self._monitor, self._trace) if log]
 
     def _write(self, name: Path, tree: Tree, position: Tree) -> None:
         # A checkpoint must not count lines that a power cut could still take away.
-        self._metrics.sync()
-        self._monitor.sync()
+        for log in self._logs():
+            log.sync()
         write_checkpoint(self._root / name, {**tree, "folder": position})
 
 
@@ -161,7 +188,7 @@ def open_checkpoint(
             return open_checkpoint(path, only)  # A live run has just replaced it by a newer one.
         else:
             if damage:
-                _warn(f"{'; '.join(damage)}. Falling back to the older {candidate}")
+                warn(f"{'; '.join(damage)}. Falling back to the older {candidate}")
             return tree, path
     if damage:
         raise DamagedCheckpointError(f"{path} has no intact checkpoint: {'; '.join(damage)}")
@@ -202,7 +229,8 @@ def _locking(path: Path) -> Iterator[FolderLock]:
         raise
 
 
-def _refuse_another_run(path: Path) -> None:
+def refuse_another_run(path: Path) -> None:
+    """Raise unless a new run may write into `path`. Writes nothing."""
     try:
         names = {entry.name for entry in path.iterdir()}
     except FileNotFoundError:
@@ -213,7 +241,7 @@ def _refuse_another_run(path: Path) -> None:
         raise InputError(f"{path} cannot be a run folder: {error.strerror}") from error
     if MARKER in names:
         raise InputError(f"{path} already holds a run: resume it, or choose another folder")
-    taken = sorted(names & {SETTINGS, METRICS, MONITOR, BEST})
+    taken = sorted(names & {SETTINGS, METRICS, MONITOR, TRACE, BEST})
     taken += [f"{CHECKPOINTS}/{file.name}" for _, file in _checkpoints(path)]
     if taken:
         raise InputError(
@@ -252,18 +280,18 @@ def _set_aside_after(folder: Path, env_steps: int) -> None:
     if not newer:
         return
     shelf = _new_shelf(folder)
-    for name in (SETTINGS, METRICS, MONITOR):
+    for name in (SETTINGS, METRICS, MONITOR, TRACE):
         if (folder / name).is_file():
             shutil.copyfile(folder / name, shelf / name)
     for path in newer:
         path.rename(shelf / path.name)
     sync_folder(folder / CHECKPOINTS)
-    _warn(f"checkpoints newer than the resumed one ({len(newer)}) were moved to {shelf}")
+    warn(f"checkpoints newer than the resumed one ({len(newer)}) were moved to {shelf}")
 
 
 def _rescue(log: Path) -> None:
     copy = shutil.copyfile(log, _new_shelf(log.parent) / log.name)
-    _warn(f"{log} has lines that Backstory did not write. They are left out; see {copy}")
+    warn(f"{log} has lines that Backstory did not write. They are left out; see {copy}")
 
 
 def _new_shelf(folder: Path) -> Path:
@@ -271,7 +299,3 @@ def _new_shelf(folder: Path) -> Path:
     shelf = next(shelf for shelf in shelves if not shelf.exists())
     shelf.mkdir(parents=True)
     return shelf
-
-
-def _warn(message: str) -> None:
-    warnings.warn(message, BackstoryWarning, stacklevel=3)

@@ -1,0 +1,45 @@
+"""What an iteration says about itself."""
+
+import math
+from collections.abc import Mapping
+from types import MappingProxyType
+from typing import Any
+
+from backstory.algorithms.learner import Learner
+from backstory.training.progress import Iteration, Progress
+
+Report = Mapping[str, Any]
+
+SUSPICIOUS_GAP = 1e-2
+"""Rounding gives an `actor_learner_gap` of about 1e-6. A model that passes this is at fault."""
+
+
+def make_report(progress: Progress, iteration: Iteration, learner: Learner) -> Report:
+    """Read-only, and with None for every figure that is undefined."""
+    counters, steps = learner.counters, progress.env_steps - iteration.first_step
+    report: dict[str, Any] = {
+        "iteration": progress.iteration,
+        "env_steps": progress.env_steps,
+        "episodes": progress.episodes,
+        "updates": counters.updates,
+        "trained_steps": counters.trained_steps,
+        "target_updates": counters.target_updates,
+        "consumed_steps": counters.consumed_steps,
+        "pending_steps": learner.pending_steps,
+        "dropped_steps": counters.dropped_steps,
+        **progress.means(),
+        "seconds": progress.seconds,
+        "steps_per_second": steps / iteration.seconds if iteration.seconds else None,
+        "collect_seconds": iteration.collect_seconds,
+        "learn_seconds": iteration.learn_seconds,
+        "lr": iteration.lr,
+        **learner.report(),
+        **iteration.evaluation,
+    }
+    undefined = [k for k, v in report.items() if isinstance(v, float) and not math.isfinite(v)]
+    return MappingProxyType(report | dict.fromkeys(undefined))
+
+
+def figures(report: Report) -> dict[str, float]:
+    """What can be drawn against `env_steps`."""
+    return {k: v for k, v in report.items() if isinstance(v, int | float) and k != "env_steps"}
