@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from backstory.policy.policy import Policy
     from backstory.tools.evaluation import evaluate
     from backstory.tools.export import export
+    from backstory.tools.explain import explain
     from backstory.training.loading import load
     from backstory.training.trainer import Trainer
 
@@ -30,6 +31,7 @@ __all__ = [
     "Policy",
     "Trainer",
     "evaluate",
+    "explain",
     "export",
     "load",
 ]
@@ -41,6 +43,7 @@ _LAZY = {
     "Trainer": "backstory.training.trainer",
     "evaluate": "backstory.tools.evaluation",
     "export": "backstory.tools.export",
+    "explain": "backstory.tools.explain",
     "load": "backstory.training.loading",
 }
 

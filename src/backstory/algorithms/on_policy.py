@@ -47,7 +47,17 @@ def rounds_per_batch(batch_steps: int | None, round_steps: int) -> int:
     return -(-(batch_steps or round_steps) // round_steps)
 
 
-def _trace_rows(steps: Steps, sequences: Sequences) -> Array:
+def state_rule_of(settings: OnPolicy) -> StateRule:
+    """Where a sequence can start, or a target bootstrap."""
+    whole = settings.batch_mode == "complete_episodes"
+    # When an episode's stale start is dropped, its cuts move, and may fall on any step.
+    anywhere = whole and settings.max_lag_versions is not None and settings.seq_stride
+    period = 1 if anywhere else settings.seq_stride
+    return StateRule(period, from_episode_start=whole, at_bootstrap=True)
+
+
+def trace_rows(steps: Steps, sequences: Sequences) -> Array:
+    """[S, 5] the sequences as `Learner.trace` gets them."""
     fragment, offset, length = sequences
     where = steps.env[fragment], steps.episode[fragment], steps.first_step[fragment] + offset
     return np.stack([*where, length, np.zeros_like(length)], 1)
@@ -65,10 +75,7 @@ class OnPolicyLearner(ABC):
         self.rounds = 1 if whole else rounds_per_batch(settings.batch_steps, round_steps)
         needed = (settings.batch_steps or round_steps) if whole or exact_rounds else 1
         self._batcher = Batcher(needed, whole, settings.max_held_len)
-        # When an episode's stale start is dropped, its cuts move, and may fall on any step.
-        anywhere = whole and settings.max_lag_versions is not None and settings.seq_stride
-        period = 1 if anywhere else settings.seq_stride
-        self.state_rule = StateRule(period, from_episode_start=whole, at_bootstrap=True)
+        self.state_rule = state_rule_of(settings)
 
         self._optimizer = Adam(
             policy.parameters(), settings.adam_epsilon, settings.max_grad_norm, settings.compiled
@@ -116,7 +123,7 @@ class OnPolicyLearner(ABC):
             for number, chosen in enumerate(minibatches):
                 own = sequences.take(chosen)
                 if self.trace is not None:
-                    self.trace(_trace_rows(steps, own))
+                    self.trace(trace_rows(steps, own))
                 rows, now = self._replay(steps, own)
                 if epoch == number == 0:
                     self._measure_gap(steps, sequences, fresh, chosen, now)

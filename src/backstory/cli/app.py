@@ -9,6 +9,7 @@ from backstory import __version__
 from backstory.cli.check import check
 from backstory.cli.eval import evaluate
 from backstory.cli.export import export
+from backstory.cli.explain import explain
 from backstory.cli.flags import flag_for_synonym, join_values
 from backstory.cli.outcome import exit_status
 from backstory.cli.plot import plot
@@ -18,6 +19,7 @@ from backstory.errors import InputError
 
 COMMANDS: dict[str, Callable[..., None]] = {
     "train": train,
+    "explain": explain,
     "check": check,
     "eval": evaluate,
     "plot": plot,

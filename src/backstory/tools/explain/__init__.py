@@ -1,0 +1,43 @@
+"""`explain`: what training will do with every step, found by running the trainer's arithmetic.
+
+`batches` and `replays` feed the learners' own rules from a `clock`, and `timeline` follows the
+schedule. `facts` gathers the results as JSON data, and `text` shows nothing but that data.
+"""
+
+from typing import Any
+
+from backstory.errors import InputError
+from backstory.settings import Settings
+from backstory.settings.values import Size, read_value
+from backstory.tools.explain.facts import gather_facts
+from backstory.tools.explain.text import render
+
+__all__ = ["explain"]
+
+
+class Explanation(dict[str, Any]):
+    """JSON data that prints as a page of text."""
+
+    def __repr__(self) -> str:
+        return render(self)
+
+
+def explain(
+    settings: Settings, episode_steps: int | None = None, at_iteration: int = 1
+) -> Explanation:
+    """Say what training with `settings` will do. No env is stepped, and no model is run.
+
+    Args:
+        episode_steps: the length of every episode. Without it a length is assumed, and the
+            figures that depend on it are listed under `estimates`.
+        at_iteration: the iteration whose report `counters` predicts.
+
+    Returns:
+        A dict of JSON data, which `print` shows as text.
+    """
+    if not isinstance(settings, Settings):
+        raise InputError(f"settings should be such as backstory.PPO(...), not {settings!r}")
+    if episode_steps is not None:
+        episode_steps = read_value("episode_steps", episode_steps, Size)
+    iteration = read_value("at_iteration", at_iteration, Size)
+    return Explanation(gather_facts(settings, episode_steps, iteration))

@@ -1,0 +1,105 @@
+"""Gathers everything that `explain` says, as JSON data."""
+
+from backstory.data.types import Tree
+from backstory.settings import OnPolicy, Settings
+from backstory.settings.replay import OffPolicy
+from backstory.tools.explain import advice, batch_facts, replay_facts
+from backstory.tools.explain.batches import BatchPlan
+from backstory.tools.explain.clock import Clock
+from backstory.tools.explain.model import Model, Task, inspect_env
+from backstory.tools.explain.replays import ReplayPlan
+from backstory.tools.explain.sizes import memory_use
+from backstory.tools.explain.timeline import Timeline
+
+ASSUMED_EPISODE_STEPS = 100
+_LEARNED = {"updates", "trained_steps", "target_updates"}
+_LEDGER = {"consumed_steps", "pending_steps", "dropped_steps"}
+_ALL = {"env_steps", "episodes"} | _LEARNED | _LEDGER
+
+
+def gather_facts(settings: Settings, episode_steps: int | None, iteration: int) -> Tree:
+    """The explanation of `settings`."""
+    task = inspect_env(settings)
+    model = Model(settings, task)
+    length = episode_steps or task.time_limit or ASSUMED_EPISODE_STEPS
+    envs = max(1, settings.num_workers) * settings.num_envs
+    terminates = length != task.time_limit
+    clock = Clock(envs, settings.rollout_len, length, settings.reset_each_round, terminates)
+    plan: BatchPlan | ReplayPlan
+    if isinstance(settings, OnPolicy):
+        plan = BatchPlan(settings, clock)
+        learning, calls = batch_facts.describe(plan), batch_facts.calls(plan, model)
+    else:
+        assert isinstance(settings, OffPolicy)
+        plan = ReplayPlan(settings, clock)
+        learning, calls = replay_facts.describe(plan), replay_facts.calls(plan, model)
+    # Workers number their episodes in their own way, and clients come when they like.
+    in_step = not (settings.num_workers or task.has_filler or settings.env is None)
+    learning["minibatches_are_exact"] &= in_step and episode_steps is not None
+
+    timeline = Timeline(settings, plan)
+    stop = timeline.at(iteration)
+    counters = timeline.report(stop)
+    estimates = _estimates(plan, timeline, task, episode_steps is not None, stop.cycles)
+    if stop.reason == "max_steps" and "env_steps" in estimates:
+        estimates["iteration"] = estimates["env_steps"]
+    end = timeline.end()
+    ending = None if end is None else timeline.report(end)
+    source = "given" if episode_steps else "time limit" if task.time_limit else "assumed"
+    facts = {
+        "algo": settings.algo,
+        "episode_steps": length,
+        "episode_steps_source": source,
+        "at_iteration": iteration,
+        "counters": counters,
+        "estimates": {name: estimates[name] for name in counters if name in estimates},
+        "end": end
+        and {
+            "rule": end.reason,
+            "at_iteration": end.iteration,
+            "steps": end.rounds * clock.round_steps,
+        },
+        "round": {"envs": envs, "rollout_len": clock.rollout_len, "steps": clock.round_steps},
+        **learning,
+        "shapes": {**model.shapes(), "calls": calls},
+        "parameters": model.parameters(),
+        "bytes": memory_use(plan, model, max(call["rows"] for call in calls)),
+    }
+    warnings = advice.warnings(plan, task, model, facts, ending)
+    return {**facts, "warnings": warnings, "settings": settings.to_dict()}
+
+
+def _estimates(
+    plan: BatchPlan | ReplayPlan, timeline: Timeline, task: Task, fixed: bool, cycles: int
+) -> dict[str, str]:
+    """Why each counter that is not exact is not. A later reason outweighs an earlier one."""
+    settings, reasons = plan.settings, {}
+
+    def doubt(names: set[str], reason: str) -> None:
+        reasons.update(dict.fromkeys(names, reason))
+
+    if plan.series.guessed or timeline.iterations.guessed:
+        scaled = _ALL if timeline.iterations.guessed else plan.uncertain()
+        scaled |= {"updates", "target_updates"} if isinstance(plan, ReplayPlan) else set()
+        doubt(scaled, "scaled up from the start of the run")
+    if isinstance(plan, ReplayPlan):
+        if len(set(plan.trained_lens)) > 1 and plan.replayed_updates(cycles)[0]:
+            doubt({"trained_steps"}, "windows of unequal length are drawn at random")
+        if plan.cramped and not plan.followed:
+            doubt(_LEARNED, "at most: the replay may at times hold no whole window")
+    if not fixed:
+        doubt(plan.uncertain() | {"episodes"}, "depends on episode lengths")
+    if getattr(settings, "max_kl", None) is not None and getattr(settings, "epochs", 1) > 1:
+        doubt({"updates", "trained_steps"}, "max_kl may skip epochs")
+    if task.has_filler:
+        doubt(_ALL, "the vector env spends a step on each reset")
+    if settings.env is None and task.spaces is not None:
+        doubt(_ALL, "clients send steps at their own pace")
+    if settings.report_seconds:
+        doubt(_ALL, "report_seconds may make iterations longer")
+    if settings.batch_mode != "complete_episodes" and settings.env is not None:
+        reasons.pop("pending_steps", None)
+        reasons.pop("dropped_steps", None)
+    if not hasattr(settings, "target_update_steps"):
+        reasons.pop("target_updates", None)
+    return reasons

@@ -1,0 +1,163 @@
+"""The env's spaces, and the sizes of the model that is built for them. Nothing is stepped or run."""
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+
+from backstory.data.observations import ObservationSpec
+from backstory.data.spaces import Space, space_from_json
+from backstory.data.types import Array, Tree
+from backstory.envs.building import find_recipe
+from backstory.envs.factory import make_envs
+from backstory.envs.ready import is_vector_env
+from backstory.policy.memories.stateless import Stateless
+from backstory.policy.memory import Memory, State
+from backstory.policy.policy import Policy
+from backstory.settings import Settings
+
+
+class Task(NamedTuple):
+    """What is known of the env. Without one, nothing is."""
+
+    spaces: tuple[Space, Space] | None = None
+    time_limit: int | None = None
+    has_filler: bool = False
+
+
+def inspect_env(settings: Settings) -> Task:
+    """Make one env in this process, whatever the settings say of workers, and look at it."""
+    if is_vector_env(settings.env):
+        envs = make_envs(settings.env, ignore_keys=settings.ignore_keys)
+        spaces = envs.observations.space, envs.actions.space
+        return Task(spaces, _time_limit(settings.env), envs.has_filler)
+    if settings.env is None:
+        if settings.observation_space is None or settings.action_space is None:
+            return Task()
+        observations = space_from_json(settings.observation_space)
+        observations = ObservationSpec(observations, settings.ignore_keys).space
+        return Task((observations, space_from_json(settings.action_space)))
+    env = find_recipe(settings.env, dict(settings.env_kwargs)).build()
+    try:
+        observations = ObservationSpec(env.observation_space, settings.ignore_keys).space
+        return Task((observations, env.action_space), _time_limit(env))
+    finally:
+        if hasattr(env, "close"):
+            env.close()
+
+
+def _time_limit(env: Any) -> int | None:
+    limit = getattr(getattr(env, "spec", None), "max_episode_steps", None)
+    return int(limit) if limit else None
+
+
+def listed(sequences: Array) -> Tree:
+    """A minibatch's sizes, and its first sequences as a trace has them."""
+    steps = int(sequences[:, 3].sum())
+    return {"steps": steps, "count": len(sequences), "sequences": sequences[:256].tolist()}
+
+
+class _Recorder(Memory):
+    """Takes a memory's place in the code that pads and splits sequences for it."""
+
+    output_size = 0
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.calls: list[list[int]] = []
+
+    def forward(self, x: torch.Tensor, state: State) -> tuple[torch.Tensor, State]:
+        self.calls.append(list(x.shape[:2]))
+        return x, state
+
+
+class Model:
+    """The policy that a trainer would build, or what can be said without one."""
+
+    def __init__(self, settings: Settings, task: Task) -> None:
+        self.policy = policy = None if task.spaces is None else Policy(settings, *task.spaces)
+        self._towers = [] if policy is None else policy.network._towers
+        self._remembering = [t for t in self._towers if not isinstance(t.memory, Stateless)]
+        self._packs = any(type(t.memory)._unroll is not Memory._unroll for t in self._remembering)
+
+    def _call(self, name: str, rows: int, axes: list[list[int]], why: str, times: int) -> Tree:
+        x = [[*sizes, tower.encoder.output_size] for tower in self._remembering for sizes in axes]
+        return {"name": name, "rows": rows, "memory_x": x, "networks": times, "why": why}
+
+    def step(self, name: str, episodes: int, why: str) -> Tree:
+        """A pass over one step of some episodes."""
+        return self._call(name, episodes, [[1, episodes]], why, 1)
+
+    def unroll(
+        self, name: str, lengths: Array, why: str, times: int = 1, final: bool = False
+    ) -> Tree:
+        """A pass over sequences of these lengths, by each of `times` networks."""
+        rows = int(lengths.sum())
+        axes = [[rows]]
+        if self._remembering and not self._packs:
+            recorder = _Recorder()
+            recorder._unroll(torch.empty(rows, 0), lengths, (), final)
+            axes = recorder.calls
+        sizes = {"sequences": len(lengths), "longest": int(lengths.max())}
+        return self._call(name, rows, axes, why, times) | sizes
+
+    def shapes(self) -> Tree:
+        """Each tensor's shape for one step or one sequence, without that first axis."""
+        if (policy := self.policy) is None:
+            return {"inputs": {}, "vector_parts": {}, "state": [], "outputs": {}, "packed": False}
+        normalizer, stack = policy.normalizer, policy.settings.frame_stack
+        frames = [stack] if stack > 1 else []
+        inputs = {leaf.name: [*frames, *leaf.shape] for leaf in normalizer.images}
+        parts = {name: place.stop - place.start for name, place in normalizer.places.items()}
+        if not isinstance(policy.settings.encoder, tuple):
+            # A custom encoder takes each part of the observation by itself.
+            for leaf in policy.observations.leaves:
+                if leaf.name in parts:
+                    size = [parts[leaf.name] // stack] if leaf.kind == "category" else leaf.shape
+                    inputs[leaf.name] = [*frames, *size]
+            parts = {}
+        elif parts:
+            inputs["vector"] = [normalizer.width]
+        outputs = policy.head.outputs
+        return {
+            "inputs": inputs,
+            "vector_parts": parts,
+            "state": [list(part.shape[1:]) for part in policy.network.initial_host_state(1)],
+            "outputs": {name: [output.size] for name, output in outputs.items()},
+            "packed": self._packs,
+        }
+
+    def parameters(self) -> dict[str, int] | None:
+        """How many there are, in each part and in all."""
+        if self.policy is None:
+            return None
+        modules = [(tower.front, tower.encoder) for tower in self._towers]
+        counts = {
+            "encoder": _count(*(m for pair in modules for m in pair if m is not None)),
+            "memory": _count(*(tower.memory for tower in self._towers)),
+        }
+        total = _count(self.policy)
+        return {**counts, "heads": total - sum(counts.values()), "total": total}
+
+    def weight_bytes(self, trained: bool = False) -> int:
+        """The bytes of all weights, or of those that the optimiser moves."""
+        every = [] if self.policy is None else self.policy.parameters()
+        return sum(p.numel() * p.element_size() for p in every if p.requires_grad or not trained)
+
+    def row_bytes(self) -> tuple[int, int, int]:
+        """The bytes of one step's inputs, of what else is recorded with it, and of one state."""
+        policy = self.policy
+        assert policy is not None
+        inputs = policy.history.first(policy.observations.empty(1)).values()
+        # The action, log_prob, value and reward are float32; version and discounted take 8 each.
+        outputs = 4 * (policy.actions.width + 3) + 16
+        state = policy.network.initial_host_state(1)
+        return sum(a.nbytes for a in inputs), outputs, sum(part.nbytes for part in state)
+
+    def feature_bytes(self) -> int:
+        """The bytes of one step as the network takes it."""
+        return 4 * sum(math.prod(shape) for shape in self.shapes()["inputs"].values())
+
+
+def _count(*modules: torch.nn.Module) -> int:
+    return sum(p.numel() for p in {p for module in modules for p in module.parameters()})
