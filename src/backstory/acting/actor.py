@@ -128,6 +128,10 @@ class Actor:
             part[slots] = new
         return choice["action"]
 
+    def overrule(self, slots: Slots, actions: Array) -> None:
+        """Record action rows chosen elsewhere in place of `act`'s, whose `log_prob` stays."""
+        self._choice["action"][slots] = actions
+
     def observe(
         self,
         slots: Slots,
