@@ -1,7 +1,7 @@
 """Runs torch layers on the compiled kernels, with autograd or on plain arrays."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Protocol, runtime_checkable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,12 +20,12 @@ class Piece(NamedTuple):
     parameters: list[tuple[torch.nn.Module, str]]
 
 
-@runtime_checkable
-class Compilable(Protocol):
+class Compilable:
     """A module that the kernels can stand in for."""
 
     def pieces(self, inputs: Blocks) -> list[Piece]:
         """The layers that compute the same as this module."""
+        raise NotImplementedError
 
 
 def _chain(modules: Sequence[Compilable], inputs: Blocks) -> tuple[list[Piece], Blocks]:

@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from backstory.kernels import dense
 from backstory.kernels.weights import Blocks
-from backstory.policy.compiled import Piece
+from backstory.policy.compiled import Compilable, Piece
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "tanh": torch.tanh,
@@ -30,7 +30,7 @@ def linear(inputs: int, outputs: int, gain: float = math.sqrt(2)) -> torch.nn.Li
     return layer
 
 
-class Dense(torch.nn.Module):
+class Dense(torch.nn.Module, Compilable):
     """Layers of `sizes`, each with the activation. With `output_gain`, the last is linear."""
 
     def __init__(

@@ -12,14 +12,14 @@ from backstory.data.types import Array
 from backstory.kernels.gru import Gru
 from backstory.kernels.lstm import Lstm
 from backstory.kernels.weights import Blocks
-from backstory.policy.compiled import Piece
+from backstory.policy.compiled import Compilable, Piece
 from backstory.policy.devices import take_rows
 from backstory.policy.memory import Memory, State
 
 _PARAMETERS = ("weight_ih", "weight_hh", "bias_ih", "bias_hh")
 
 
-class Gated(Memory):
+class Gated(Memory, Compilable):
     """The state is (h, c) for an LSTM and (h,) for a GRU, each [S, layers, size]."""
 
     def __init__(

@@ -8,7 +8,7 @@ from torch import Tensor
 from backstory.errors import InputError
 from backstory.kernels.rotation import Rotation
 from backstory.kernels.weights import Blocks
-from backstory.policy.compiled import Piece
+from backstory.policy.compiled import Compilable, Piece
 from backstory.policy.dense import Dense
 from backstory.policy.memory import Memory, State
 
@@ -43,7 +43,7 @@ class _Layer(torch.nn.Module):
         return self.readout(torch.cat([a, b, x], -1)), a[-1], b[-1]
 
 
-class Lru(Memory):
+class Lru(Memory, Compilable):
     """`size` complex numbers a layer, which at first fade over `shortest_len` to `longest_len`
     steps. The state is (real, imaginary), each [S, layers, size]."""
 

@@ -6,12 +6,12 @@ from torch import Tensor
 
 from backstory.data.types import Array
 from backstory.kernels.weights import Blocks
-from backstory.policy.compiled import Piece
+from backstory.policy.compiled import Compilable, Piece
 from backstory.policy.dense import Dense
 from backstory.policy.memory import Memory, State
 
 
-class Stateless(Memory):
+class Stateless(Memory, Compilable):
     """Passes its input on, through dense layers if `sizes` has any."""
 
     def __init__(self, input_size: int, sizes: Sequence[int], activation: str) -> None:
