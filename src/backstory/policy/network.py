@@ -38,6 +38,8 @@ class Tower(nn.Module):
         self.heads = nn.ModuleDict(heads)
         self._heads, self._width = heads, width
         self._has_front = front is not None
+        # Two sizes, because a state of [layers, n, ...] looks right where n equals the layers.
+        self.initial_state(2)
         self.state_parts = len(self.initial_state(1))
         self.passes: list[Compiled] = []
 
