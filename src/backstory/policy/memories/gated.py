@@ -35,6 +35,11 @@ class Gated(Memory, Compilable):
             else:
                 torch.nn.init.zeros_(parameter)
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        # A copy's weights lie apart, and cuDNN would gather them again on every call.
+        self.rnn.flatten_parameters()
+
     def initial_state(self, n: int) -> State:
         shape = (n, self.rnn.num_layers, self.output_size)
         return tuple(torch.zeros(shape) for _ in range(2 if self._is_lstm else 1))
