@@ -87,7 +87,11 @@ class Settings(BaseModel):
     prev_action: Switch = setting(False, MODEL, "Show the model its previous action.")
     prev_reward: Switch = setting(False, MODEL, "Show the model the previous raw reward.")
     frame_stack: Size = setting(1, MODEL, "Show the model this many observations at once.")
-    normalize_obs: Switch = setting(True, MODEL, "Standardise Box observations, except images.")
+    normalize_obs: Switch = setting(
+        True,
+        MODEL,
+        "Standardise Box observations; images by channel, but not for your own encoder.",
+    )
     normalize_reward: Switch = setting(True, MODEL, "Scale rewards by the spread of the return.")
     clip_obs: Positive | None = setting(10.0, MODEL, "Bound on a standardised observation.")
     clip_reward: Positive | None = setting(
