@@ -1,0 +1,150 @@
+"""Checks each observation, reward and flag that an env returns against its spaces."""
+
+import math
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from backstory.data.actions import ActionSpec
+from backstory.data.observations import Leaf, ObservationSpec
+from backstory.data.ragged import starts_of
+from backstory.data.spaces import categories, pick
+from backstory.data.types import Array, Columns
+from backstory.errors import InputError
+from backstory.tools.check.findings import Finding, judge
+
+_PASSED = {
+    "spaces": "Observations have the keys and shapes of their space.",
+    "dtypes": "Observations have the dtypes of their space.",
+    "bounds": "Observations lie within their space.",
+    "finite values": "No observation or reward is NaN or infinite.",
+    "rewards, ends": "A reward is one number; terminated and truncated are booleans.",
+    "masks": "action_mask holds 0 and 1, and always allows an action.",
+}
+
+
+class Inspector:
+    """Keeps the first fault of each kind.
+
+    Attributes:
+        readable: whether everything so far could be read at all.
+    """
+
+    def __init__(self, observations: ObservationSpec, actions: ActionSpec) -> None:
+        self._observations, self._actions = observations, actions
+        self._masks = [leaf.name for leaf in observations.leaves if leaf.kind == "mask"]
+        self._faults: dict[str, str] = {}
+        self._last: dict[str, tuple[Array, Array]] = {}
+        self._reused: str | None = None
+        self.readable = True
+
+    def findings(self) -> list[Finding]:
+        """One for each kind of fault that was looked for."""
+        findings = [
+            judge(name, self._faults.get(name), passed)
+            for name, passed in _PASSED.items()
+            if name in self._faults or (self.readable and (self._masks or name != "masks"))
+        ]
+        if self._reused:
+            text = (
+                f"The env overwrites the array that it returned as {self._reused}. Backstory "
+                "copies it in time, but wrappers and AsyncVectorEnv may not: a copy is safer."
+            )
+            findings.append(Finding("buffers", "note", text))
+        return findings
+
+    def legal(self, columns: Columns) -> Array:
+        """[options] which of them one observation allows."""
+        parts = [columns[name].ravel() != 0 for name in self._masks]
+        return np.concatenate(parts) if parts else np.ones(self._actions.options, np.bool_)
+
+    def inspect(
+        self, observation: Any, reward: Any, terminated: Any, truncated: Any, where: str
+    ) -> tuple[Columns, float, bool, bool] | None:
+        """A copy of what the env returned, or None if training could not read it."""
+
+        def fault(kind: str, what: str, advice: str) -> None:
+            self._faults.setdefault(kind, f"{where.capitalize()}, {what}. {advice}")
+
+        try:
+            columns = self._observations.columns(observation)
+        except InputError as error:
+            fault("spaces", str(error), "Make the observation and observation_space agree.")
+            self.readable = False
+        if not _is_one(reward, "biuf"):
+            fault("rewards, ends", f"the reward is {reward!r:.60}", "Return one float.")
+            self.readable = False
+        for name, flag in (("terminated", terminated), ("truncated", truncated)):
+            if not (_is_one(flag, "biu") and flag in (0, 1)):
+                fault("rewards, ends", f"{name} is {flag!r:.60}", "Return True or False.")
+                self.readable = False
+        if not self.readable:
+            return None
+
+        if not math.isfinite(reward):
+            fault("finite values", f"the reward is {float(reward)}", "Training would stop there.")
+        for leaf in self._observations.leaves:
+            given, values = pick(observation, leaf.path), columns[leaf.name][0]
+            if found := _dtype_fault(leaf, given):
+                fault("dtypes", *found)
+            if found_value := _value_fault(leaf, values):
+                fault(*found_value)
+            self._watch_buffer(leaf.name, given)
+        # Nothing is chosen after an episode's last observation.
+        if self._masks and not (terminated or truncated):
+            possible = np.logical_or.reduceat(self.legal(columns), starts_of(self._actions.sizes))
+            if not possible.all():
+                advice = "Until the episode ends, each choice needs an option that is 1."
+                fault("masks", "action_mask allows no action", advice)
+        return columns, float(reward), bool(terminated), bool(truncated)
+
+    def _watch_buffer(self, name: str, given: Any) -> None:
+        if name in self._last and not np.array_equal(*self._last[name], equal_nan=True):
+            self._reused = self._reused or name
+        if isinstance(given, np.ndarray):
+            self._last[name] = given, given.copy()
+
+
+def _is_one(value: Any, kinds: str) -> bool:
+    try:
+        array = np.asarray(value)
+    except (TypeError, ValueError):
+        return False
+    return array.shape == () and array.dtype.kind in kinds
+
+
+def _dtype_fault(leaf: Leaf, given: Any) -> tuple[str, str] | None:
+    """Gymnasium's rule: a Box's array must fit without loss, and a category be a whole number."""
+    dtype = np.asarray(given).dtype
+    if isinstance(leaf.space, spaces.Box):
+        fits = not isinstance(given, np.ndarray) or np.can_cast(dtype, leaf.dtype)
+    else:
+        fits = leaf.kind != "category" or dtype.kind in "biu"
+    if fits:
+        return None
+    return (
+        f"{leaf.name} is {dtype}, but its space says {leaf.dtype}",
+        f"Training would cast it. Return .astype(np.{leaf.dtype}), or change the space's dtype.",
+    )
+
+
+def _value_fault(leaf: Leaf, values: Array) -> tuple[str, str, str] | None:
+    if not np.isfinite(values).all():
+        return "finite values", f"{leaf.name} is NaN or infinite", "Training would stop there."
+    if leaf.kind == "mask" and not np.isin(values, (0, 1)).all():
+        advice = "Use 1 for a legal option and 0 for an illegal one: all but 0 counts as legal."
+        return "masks", f"{leaf.name} holds {values[~np.isin(values, (0, 1))].flat[0]}", advice
+    if isinstance(leaf.space, spaces.Box):
+        low, high = leaf.space.low.ravel(), leaf.space.high.ravel()
+    else:
+        sizes, low = categories(leaf.space)
+        high = low + sizes - 1
+    flat = np.ravel(values)
+    outside = np.flatnonzero((flat < low) | (flat > high))
+    if not len(outside):
+        return None
+    at = outside[0]
+    index = list(map(int, np.unravel_index(at, leaf.shape))) if leaf.shape else ""
+    what = f"{leaf.name}{index} is {flat[at]!s}, outside {low[at]!s} to {high[at]!s}"
+    return "bounds", what, "Correct the value, or widen the space."
