@@ -53,7 +53,8 @@ class _Layer(nn.Module):
         """x [S, T, H] sees `cache` [S, L, H] and itself, except where `hidden` [S, 1, T, L + T]."""
         normed = self.before_attention(x)
         seen = torch.cat([cache, normed], 1)
-        query = self.query(normed).unflatten(-1, (self._heads, -1)).transpose(1, 2)
+        # Not `unflatten`, through which an ONNX trace would fix the batch size.
+        query = self.query(normed).reshape(*x.shape[:2], self._heads, -1).transpose(1, 2)
         query = query / math.sqrt(query.shape[-1])
         by_distance = query @ self.distance_key + self.distance_bias
         scores = by_distance.gather(-1, distance.expand(*query.shape[:3], -1))
