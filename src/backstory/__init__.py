@@ -11,6 +11,7 @@ from backstory.errors import BackstoryError
 from backstory.settings import A2C, ACER, DQN, PPO, R2D2
 
 if TYPE_CHECKING:
+    from backstory import client
     from backstory.policy.memory import Memory
     from backstory.policy.policy import Policy
     from backstory.tools.evaluation import evaluate
@@ -30,6 +31,7 @@ __all__ = [
     "Memory",
     "Policy",
     "Trainer",
+    "client",
     "evaluate",
     "explain",
     "export",
@@ -49,6 +51,8 @@ _LAZY = {
 
 
 def __getattr__(name: str) -> Any:
+    if name == "client":
+        return import_module("backstory.client")
     if name not in _LAZY:
         raise AttributeError(f"module 'backstory' has no attribute {name!r}")
     return getattr(import_module(_LAZY[name]), name)

@@ -13,6 +13,7 @@ from backstory.cli.explain import explain
 from backstory.cli.flags import flag_for_synonym, join_values
 from backstory.cli.outcome import exit_status
 from backstory.cli.plot import plot
+from backstory.cli.serve import serve
 from backstory.cli.terminal import PlainConsole
 from backstory.cli.train import train
 from backstory.errors import InputError
@@ -24,6 +25,7 @@ COMMANDS: dict[str, Callable[..., None]] = {
     "eval": evaluate,
     "plot": plot,
     "export": export,
+    "serve": serve,
 }
 
 

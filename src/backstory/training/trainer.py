@@ -9,6 +9,7 @@ from typing import Any, Self
 
 import torch
 
+from backstory.acting.actor import Harvest
 from backstory.acting.catalogue import open_source
 from backstory.acting.source import Source
 from backstory.algorithms.catalogue import LEARNERS
@@ -126,15 +127,7 @@ class Trainer:
         while not learner.ready:
             harvest = self._source.collect(learner.rounds)
             iteration.collect_seconds += iteration.lap()
-            self._half_learned = True
-            if harvest.steps is not None:
-                progress.env_steps += len(harvest.steps)
-                learner.add(harvest.steps)
-            if harvest.cut_off:
-                learner.truncate(harvest.cut_off)
-            progress.add_episodes(harvest.episodes)
-            self._half_learned = False
-            self._outputs.write_episodes(harvest.episodes, progress.seconds)
+            self._absorb(harvest)
             if not learner.ready and (self._stop_request is not None or iteration.cannot_wait()):
                 return False
         self._half_learned = True
@@ -149,9 +142,24 @@ class Trainer:
         iteration.learn_seconds += iteration.lap()
         return True
 
+    def _absorb(self, harvest: Harvest) -> None:
+        progress, learner = self._progress, self._learner
+        self._half_learned = True
+        if harvest.steps is not None:
+            progress.env_steps += len(harvest.steps)
+            learner.add(harvest.steps)
+        if harvest.cut_off:
+            learner.truncate(harvest.cut_off)
+        progress.add_episodes(harvest.episodes)
+        self._half_learned = False
+        self._outputs.write_episodes(harvest.episodes, progress.seconds)
+
+    def _make_report(self, iteration: Iteration) -> Report:
+        return make_report(self._progress, iteration, self._learner)
+
     def _end(self, iteration: Iteration) -> None:
         self._progress.iteration += 1
-        self._report = make_report(self._progress, iteration, self._learner)
+        self._report = self._make_report(iteration)
         self._outputs.write_report(self._report)
         gap = self._report["actor_learner_gap"]
         if gap is not None and gap > SUSPICIOUS_GAP and not self._warned_of_gap:

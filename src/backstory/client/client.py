@@ -1,0 +1,195 @@
+"""`Client`: the calls of RLlib's PolicyClient, plus truncation."""
+
+import uuid
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar
+
+import numpy as np
+
+from backstory.client.connection import Connection, RequestError
+from backstory.client.remote import RemoteSession, Server, Session
+from backstory.data.types import Columns
+from backstory.errors import InputError, import_extra
+from backstory.settings.values import Count, Positive, read_value
+
+if TYPE_CHECKING:
+    from backstory.client.local import LocalPolicy
+
+Result = TypeVar("Result")
+_GONE = ("unknown_episode", "episode_expired", "episode_ended")
+
+
+@dataclass
+class _Open:
+    session: Session
+    trains: bool
+    step: int = 0
+    reward: float = 0.0
+
+
+class Client:
+    """Plays episodes against a policy server. Threads may share it, but not an episode.
+
+    Args:
+        inference: `remote` asks the server for each action. `local` acts here on weights that
+            it pulls, uploads fragments, and needs torch.
+        token: the server's, if it has one.
+        timeout_seconds: for each attempt at a call.
+        retries: further attempts after a lost reply, a timeout or a full queue.
+        ca_file: a certificate to trust, for an https url.
+        memory, encoder: for local inference, the server's own classes if its model has any.
+    """
+
+    def __init__(
+        self,
+        url: str,
+        inference: Literal["remote", "local"] = "remote",
+        *,
+        token: str | None = None,
+        timeout_seconds: float = 30.0,
+        retries: int = 8,
+        ca_file: str | None = None,
+        memory: Any = None,
+        encoder: Any = None,
+    ) -> None:
+        if inference not in ("remote", "local"):
+            raise InputError(f"inference = {inference!r} should be 'remote' or 'local'")
+        self._is_local = inference == "local"
+        if self._is_local:
+            import_extra("msgpack", "serve")
+        given = {"memory": memory, "encoder": encoder}
+        self._objects = {name: value for name, value in given.items() if value is not None}
+        timeout = read_value("timeout_seconds", timeout_seconds, Positive)
+        retries = read_value("retries", retries, Count)
+        self._connection = Connection(url, token, timeout, retries, ca_file)
+        self._known_server: Server | None = None
+        self._known_policy: LocalPolicy | None = None
+        self._episodes: dict[str, _Open] = {}
+
+    @property
+    def _server(self) -> Server:
+        self._known_server = self._known_server or Server(self._connection)
+        return self._known_server
+
+    @property
+    def _policy(self) -> "LocalPolicy":
+        from backstory.client.local import LocalPolicy
+
+        self._known_policy = self._known_policy or LocalPolicy(self._server, self._objects)
+        return self._known_policy
+
+    def start_episode(self, episode_id: str | None = None, training_enabled: bool = True) -> str:
+        """Begin an episode and return its id.
+
+        Without `training_enabled` it gets the best actions, and nothing is learned from it.
+        """
+        server, request_id = self._server, uuid.uuid4().hex
+        episode_id = request_id if episode_id is None else episode_id
+        if not isinstance(episode_id, str):
+            raise InputError(f"episode_id should be a string, not {type(episode_id).__name__}")
+        trains = bool(training_enabled) and server.info["training"]
+        message = {"episode_id": episode_id, "request_id": request_id, "training_enabled": trains}
+        session: Session
+        if self._is_local:
+            from backstory.client.local import LocalSession
+
+            policy, ticket = self._policy, None
+            if trains:
+                ticket = server.call("start_episode", {**message, "inference": "local"})
+                policy.follow(ticket["tag"])
+            elif episode_id in self._episodes:
+                raise InputError(f"the episode {episode_id[:80]!r} is already open")
+            else:
+                policy.pull()
+            session = LocalSession(policy, episode_id, ticket)
+        else:
+            server.call("start_episode", message)
+            session = RemoteSession(server, episode_id)
+        self._episodes[episode_id] = _Open(session, trains)
+        return episode_id
+
+    def get_action(self, episode_id: str, observation: Any) -> Any:
+        """The action to take at this observation."""
+        return self._act(episode_id, observation, None)
+
+    def log_action(self, episode_id: str, observation: Any, action: Any) -> None:
+        """Record an action that was chosen elsewhere. Only DQN and R2D2 can learn from it."""
+        refusal = self._server.info["log_action_refusal"] if self._find(episode_id).trains else None
+        if refusal:
+            raise RequestError(f"log_action: {refusal}", "needs_own_actions")
+        self._act(episode_id, observation, self._server.actions.from_env(action))
+
+    def log_returns(self, episode_id: str, reward: float, info: Any = None) -> None:
+        """Add to what the last action earned; the next call sends it. `info` is ignored."""
+        episode = self._find(episode_id)
+        try:
+            total = episode.reward + float(np.asarray(reward).item())
+        except (TypeError, ValueError, OverflowError):
+            raise InputError(f"the reward {str(reward)[:80]} should be one number") from None
+        self._check_magnitude("the reward", total)
+        if episode.step == 0 and total != 0:
+            raise InputError("log_returns came before the episode's first action")
+        episode.reward = total
+
+    def end_episode(self, episode_id: str, observation: Any, truncated: bool = False) -> None:
+        """End at this final observation. `truncated` says that it was cut short, not terminated.
+
+        Once this returns, the episode is on the server's disk.
+        """
+        episode, columns = self._find(episode_id), self._columns(observation)
+        arguments = episode.step, columns, episode.reward, bool(truncated)
+        self._send(episode_id, lambda: episode.session.end(*arguments))
+        del self._episodes[episode_id]
+
+    def update_policy_weights(self) -> None:
+        """Pull the newest weights now. Local inference also does so after each upload."""
+        if self._is_local:
+            self._policy.pull()
+
+    def close(self) -> None:
+        """Close the sockets. Open episodes stay open on the server until they expire."""
+        self._connection.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _act(self, episode_id: str, observation: Any, chosen: Any) -> Any:
+        episode, columns = self._find(episode_id), self._columns(observation)
+        arguments = episode.step, columns, episode.reward, chosen
+        action = self._send(episode_id, lambda: episode.session.act(*arguments))
+        episode.step, episode.reward = episode.step + 1, 0.0
+        return action
+
+    def _send(self, episode_id: str, call: Callable[[], Result]) -> Result:
+        try:
+            return call()
+        except RequestError as error:
+            if error.code in _GONE:
+                del self._episodes[episode_id]
+            raise
+
+    def _find(self, episode_id: str) -> _Open:
+        if not isinstance(episode_id, str) or episode_id not in self._episodes:
+            raise InputError(f"this client has no open episode {str(episode_id)[:80]!r}")
+        return self._episodes[episode_id]
+
+    def _columns(self, observation: Any) -> Columns:
+        spec = self._server.observations
+        columns = spec.columns(observation)
+        if fault := spec.find_fault(columns):
+            raise InputError(fault[1])
+        if self._is_local:  # Else the server would refuse the whole fragment, much later.
+            for name, column in columns.items():
+                self._check_magnitude(name, float(np.abs(column).max(initial=0)))
+        return columns
+
+    def _check_magnitude(self, name: str, value: float) -> None:
+        limit = self._server.info["max_magnitude"]
+        if not abs(value) <= limit:
+            raise InputError(
+                f"{name} is NaN, infinite or beyond the server's --max-magnitude of {limit:g}"
+            )

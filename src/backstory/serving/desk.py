@@ -1,0 +1,336 @@
+"""What each call of the API does. It all runs on the event loop, so nothing here needs a lock.
+
+Every check comes before the first change, and no `await` lies between them.
+"""
+
+import asyncio
+import hashlib
+import json
+import uuid
+from dataclasses import asdict
+
+import numpy as np
+
+from backstory.acting.actor import Harvest
+from backstory.client import wire
+from backstory.data.spaces import space_to_json
+from backstory.data.steps import Episode
+from backstory.data.types import Array, Columns, Tree
+from backstory.errors import RunError
+from backstory.serving.actors import Actors, Turn
+from backstory.serving.checks import Checks
+from backstory.serving.episodes import Episodes, Open
+from backstory.serving.limits import Limits, Refusal
+from backstory.serving.messages import End, Fragment, Logged, Numbered, Observed, Pull, Start
+from backstory.serving.outbox import Outbox
+from backstory.settings import DQN
+
+# A client needs none of these, and they may hold addresses or secrets.
+_KEPT_BACK = ("env", "env_kwargs", "loggers", "ray_address", "num_workers", "max_worker_restarts")
+_ENDED = {"ended": True}
+
+
+class Desk:
+    """Answers clients. Without an `outbox` it serves a policy that does not learn.
+
+    Attributes:
+        report: the last iteration's, for the status route.
+        failure: why the server cannot go on, if it cannot.
+    """
+
+    def __init__(self, actors: Actors, limits: Limits, outbox: Outbox | None) -> None:
+        self.actors, self.limits, self.outbox = actors, limits, outbox
+        self.episodes = Episodes(limits)
+        self._settings = actors.policy.settings
+        self._checks = Checks(actors.policy, actors.rule, limits)
+        self._batch: list[tuple[Open, Turn, asyncio.Future[Tree]]] = []
+        self.untrained_steps = self.ended_episodes = self.expired_episodes = 0
+        self.report: Tree = {}
+        self.stopped = False
+        self.failure: BaseException | None = None
+        self._log_action_refusal = (
+            None
+            if isinstance(self._settings, DQN)
+            else f"{self._settings.algo.upper()} needs the probability of each action, so it "
+            "cannot learn from one chosen elsewhere. Serve DQN or R2D2, or start the episode with "
+            "training_enabled off."
+        )
+
+    def info(self) -> Tree:
+        """The spaces, and what else a client should know. It never changes."""
+        policy, limits = self.actors.policy, self.limits
+        return {
+            "algo": self._settings.algo,
+            "training": self.outbox is not None,
+            "observation_space": space_to_json(policy.observation_space),
+            "action_space": space_to_json(policy.action_space),
+            "compress": self._settings.compress,
+            "log_action_refusal": self._log_action_refusal,
+            "episode_timeout_seconds": limits.episode_timeout_seconds,
+            "max_magnitude": limits.max_magnitude,
+        }
+
+    def status(self) -> Tree:
+        """The ledger, in which received = consumed + pending + dropped, and the last report."""
+        self.actors.refresh()
+        consumed, pending, stale, size = self.outbox.ledger() if self.outbox else (0, 0, 0, 0)
+        trained = self.outbox.received_steps if self.outbox else 0
+        return {
+            "version": self.actors.version,
+            "received_steps": trained + self.untrained_steps,
+            "consumed_steps": consumed,
+            "pending_steps": pending,
+            "dropped_steps": stale + self.untrained_steps,
+            "dropped": {"stale": stale, "training_disabled": self.untrained_steps},
+            "buffered_bytes": size,
+            "open_episodes": len(self.episodes.open),
+            "ended_episodes": self.ended_episodes,
+            "expired_episodes": self.expired_episodes,
+            "report": self.report,
+        }
+
+    async def start_episode(self, message: Start) -> Tree:
+        """Open an episode, or recognise the request that did."""
+        self.require_running()
+        episodes, actors = self.episodes, self.actors
+        episodes.check_id("episode_id", message.episode_id)
+        episodes.check_id("request_id", message.request_id)
+        name = message.episode_id or message.request_id or uuid.uuid4().hex
+        outbox = self.outbox if message.training_enabled else None
+        if episode := episodes.open.get(name):
+            if message.request_id is None or message.request_id != episode.request_id:
+                raise Refusal("episode_exists", f"the episode {name!r} is already open")
+        elif len(episodes.open) >= self.limits.max_open_episodes:
+            limit = self.limits.name("max_open_episodes")
+            raise Refusal("too_many_episodes", f"the open episodes have reached {limit}")
+        elif message.inference == "local" and outbox is None:
+            raise Refusal("invalid", "a local episode that does not train needs no server")
+        else:
+            pool, number = (
+                (actors.training, outbox.next_episode) if outbox else (actors.evaluating, 0)
+            )
+            is_local = message.inference == "local"
+            episode = Open(name, message.request_id, pool, pool.take(), number, is_local)
+            episodes.add(episode)
+            if outbox:
+                outbox.next_episode += 1
+        ticket = {"number": episode.number, "env": episode.slot, "tag": actors.refresh()}
+        return {"episode_id": name, **(ticket if episode.is_local else {})}
+
+    async def act(self, message: Observed) -> Tree:
+        """Complete the previous step, and choose or record the next action."""
+        episode = self.episodes.find(message.episode_id)
+        observation, chosen = self._observation(message, to_act_on=True), None
+        if isinstance(message, Logged):
+            if episode.pool.explores and self._log_action_refusal:
+                raise Refusal("needs_own_actions", self._log_action_refusal)
+            chosen = self._checks.action(message.action, observation)
+        call = _digest(message, *observation.values(), message.reward, chosen)
+        if self.outbox and episode.pool.explores and call != episode.last_call:
+            await self.outbox.room()
+            episode = self.episodes.find(message.episode_id)
+        if call != episode.last_call or episode.last_reply is None:
+            self._require_turn(episode, message, is_local=False)
+            self._require_room_for(episode, message.step + 1)
+            self._prime(observation, episode.pool.explores)
+            first, loop = message.step == 0, asyncio.get_running_loop()
+            turn = Turn(episode.slot, episode.number, first, observation, message.reward, chosen)
+            episode.step, episode.last_call = episode.step + 1, call
+            episode.last_reply = loop.create_future()
+            # Every request that has already arrived runs before this callback, and joins the batch.
+            if not self._batch:
+                loop.call_soon(self._run_batch)
+            self._batch.append((episode, turn, episode.last_reply))
+        return await asyncio.shield(episode.last_reply)
+
+    def _run_batch(self) -> None:
+        batch, self._batch = self._batch, []
+        try:
+            for pool in (self.actors.training, self.actors.evaluating):
+                if own := [entry for entry in batch if entry[0].pool is pool]:
+                    turns = [turn for _, turn, _ in own]
+                    rows = self.actors.act(pool, turns)
+                    self._count(own[0][0], sum(not turn.first for turn in turns))
+                    for (episode, turn, reply), row in zip(own, rows, strict=True):
+                        self._answer(episode, turn, reply, row)
+        except Exception as error:
+            refusal = self.fail(error)
+            for *_, reply in batch:
+                if not reply.done():
+                    reply.set_exception(refusal)
+
+    def _answer(
+        self, episode: Open, turn: Turn, reply: "asyncio.Future[Tree]", row: Array | None
+    ) -> None:
+        if row is None:
+            self._abandon(episode, "failed")
+            cause = "the model's output is NaN or infinite, so the episode has been truncated"
+            reply.set_exception(Refusal("episode_ended", cause))
+            return
+        spec = self.actors.policy.actions
+        action = spec.to_list((row if turn.chosen is None else turn.chosen)[None])[0]
+        packed = wire.with_text_keys(spec.space, action)
+        reply.set_result({"action": packed, "version": self.actors.version})
+
+    async def end_episode(self, message: End) -> Tree:
+        """Complete the last step. It is never held back, since it lets memory go."""
+        observation = self._observation(message, to_act_on=False)
+        call = _digest(message, *observation.values(), message.reward, message.truncated)
+        if not self.episodes.ended_by(message.episode_id, call):
+            episode = self.episodes.find(message.episode_id)
+            self._require_turn(episode, message, is_local=episode.is_local and episode.step == 0)
+            if episode.step:
+                turn = Turn(episode.slot, episode.number, False, observation, message.reward)
+                self.actors.end(episode.pool, turn, message.truncated)
+            self._finish(episode, call, min(episode.step, 1))
+        if self.outbox:
+            await self.outbox.on_disk()
+        return _ENDED
+
+    async def fragments(self, message: Fragment) -> Tree:
+        """Take steps from a client that acts for itself."""
+        outbox, ends = self.outbox, message.terminated or message.truncated
+        if outbox is None:
+            raise Refusal("invalid", "this server does not train, so it takes no steps")
+        arrays = [v for v in message.outputs.values() if isinstance(v, np.ndarray)]
+        call = _digest(message, *arrays, message.terminated, message.truncated)
+
+        def is_new() -> bool:
+            ended = self.episodes.ended_by(message.episode_id, call)
+            return not ended and self.episodes.find(message.episode_id).last_call != call
+
+        if is_new():
+            await outbox.room(ends)
+        if is_new():
+            episode = self.episodes.find(message.episode_id)
+            self._require_turn(episode, message, is_local=True)
+            versions = range(episode.version, self.actors.version + 1)
+            steps = self._checks.fragment(message, episode.slot, episode.number, versions)
+            self._require_room_for(episode, episode.step + len(steps))
+            episode.step, episode.last_call = episode.step + len(steps), call
+            episode.total += float(steps.outputs["reward"].sum(dtype=np.float64))
+            episode.version = int(steps.outputs["version"][-2])
+            finished = [Episode(episode.total, episode.step)] if ends else []
+            outbox.uploads.append(Harvest(steps, finished, []))
+            if ends:
+                self._finish(episode, call, len(steps))
+            else:
+                outbox.received_steps += len(steps)
+                outbox.send()
+        if ends:
+            await outbox.on_disk()
+        return {"tag": self.actors.refresh()}
+
+    async def weights(self, message: Pull) -> Tree:
+        """The weights unless the client has them, and at first also the model's settings."""
+        actors = self.actors
+        if message.observation is not None:
+            self.require_running()
+            self._prime(self._checks.observation(message.observation, to_act_on=False), True)
+        reply: Tree = {"tag": actors.refresh(), "primed": actors.primed}
+        reply |= {"version": actors.version, "env_steps": actors.env_steps}
+        if message.have != reply["tag"]:
+            reply["weights"] = actors.weights()
+        if message.have is None:
+            settings = {k: v for k, v in self._settings.to_dict().items() if k not in _KEPT_BACK}
+            settings.pop("collect_while_learning", None)
+            reply |= {"settings": json.dumps(settings), "state_rule": asdict(actors.rule)}
+        return reply
+
+    def _observation(self, message: Observed, to_act_on: bool) -> Columns:
+        self._checks.bounded("the reward", np.array(message.reward))
+        if message.step == 0 and message.reward != 0:
+            raise Refusal("out_of_order", "a reward came before the episode's first action")
+        return self._checks.observation(message.observation, to_act_on)
+
+    def require_running(self) -> None:
+        """Refuse a call that comes too late."""
+        if self.stopped:
+            raise Refusal("stopped", "the server has stopped")
+
+    def _require_turn(self, episode: Open, message: Numbered, is_local: bool) -> None:
+        self.require_running()
+        if episode.is_local != is_local:
+            mode = "local" if episode.is_local else "remote"
+            raise Refusal("out_of_order", f"this call does not fit an episode of {mode} inference")
+        if message.step != episode.step:
+            cause = f"the episode is at step {episode.step}, but this call says step {message.step}"
+            raise Refusal("out_of_order", f"{cause}, and does not repeat the last one")
+        if episode.last_reply is not None and not episode.last_reply.done():
+            raise Refusal("out_of_order", "the episode's previous call is still being answered")
+
+    def _require_room_for(self, episode: Open, length: int) -> None:
+        whole, most = self._settings.batch_mode == "complete_episodes", self._settings.max_held_len
+        if whole and episode.pool.explores and length > most:
+            raise Refusal(
+                "too_large",
+                f"complete_episodes holds an episode whole, and this one would pass max_held_len = "
+                f"{most:,} (--max-held-len raises it); end it as truncated",
+            )
+
+    def _prime(self, observation: Columns, trains: bool) -> None:
+        if trains and self.outbox and not self.actors.primed:
+            self.actors.prime(observation)
+            self.outbox.first_observation = observation
+
+    def _count(self, episode: Open, steps: int) -> None:
+        if self.outbox and episode.pool.explores:
+            self.outbox.count(steps)
+        else:
+            self.untrained_steps += steps
+
+    def _finish(self, episode: Open, call: str, new_steps: int) -> None:
+        receipt = self.episodes.close(episode, call)
+        self.ended_episodes += 1
+        if self.outbox and episode.pool.explores:
+            self.outbox.receipts.append(receipt)
+            self.outbox.received_steps += new_steps
+            self.outbox.send()
+        else:
+            self.untrained_steps += new_steps
+
+    def _abandon(self, episode: Open, last_call: str | None) -> None:
+        if episode.step and not episode.is_local:
+            self.actors.abandon(episode.pool, episode.slot)
+        elif episode.step and self.outbox:
+            self.outbox.uploads.append(Harvest(None, [], [episode.number]))
+        self.episodes.close(episode, last_call)
+
+    def tidy(self) -> None:
+        """Expire silent episodes, and send on the steps that have gathered since the last call."""
+        if self.stopped:
+            return
+        self._run_batch()
+        for episode in self.episodes.silent():
+            self._abandon(episode, None)
+            self.expired_episodes += 1
+        if self.outbox:
+            self.outbox.send()
+
+    def stop(self) -> None:
+        """Refuse new steps, and send on all that have come. Open episodes end as truncated."""
+        if not self.stopped:
+            self._run_batch()
+            self.stopped = True
+            if self.outbox:
+                self.outbox.send(restart=True)
+
+    def fail(self, error: BaseException) -> Refusal:
+        """Stop for good: after an error of our own, an episode's state cannot be trusted."""
+        self.stopped, self.failure = True, self.failure or error
+        if self.outbox:
+            self.outbox.inbox.fail(error)
+        return Refusal("stopped", "the server has failed, and is stopping")
+
+    def require_sound(self) -> None:
+        """Raise what `fail` was told."""
+        if self.failure is not None:
+            raise RunError(f"the server cannot go on: {self.failure}") from self.failure
+
+
+def _digest(message: Numbered, *parts: Array | float | None) -> str:
+    """What tells a repeated call from another one with the same step."""
+    digest = hashlib.blake2b(f"{type(message).__name__} {message.step}".encode(), digest_size=12)
+    for part in parts:
+        digest.update(part.tobytes() if isinstance(part, np.ndarray) else repr(part).encode())
+    return digest.hexdigest()

@@ -1,0 +1,101 @@
+"""Which episodes are open, and enough about the closed ones to recognise a repeated call."""
+
+import time
+from asyncio import Future
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from backstory.data.types import Tree
+from backstory.serving.actors import Pool
+from backstory.serving.limits import Limits, Refusal
+
+
+@dataclass
+class Open:
+    """A live episode.
+
+    Attributes:
+        number: unique among the run's training episodes. Its draws depend on it.
+        step: what the next call must say.
+        last_call, last_reply: a digest of the call before, and its answer.
+        total, version: with local inference, its return so far and its last step's weights.
+    """
+
+    id: str
+    request_id: str | None
+    pool: Pool
+    slot: int
+    number: int
+    is_local: bool
+    step: int = 0
+    last_call: str | None = None
+    last_reply: "Future[Tree] | None" = None
+    total: float = 0.0
+    version: int = 0
+    heard_at: float = field(default_factory=time.monotonic)
+
+
+@dataclass(frozen=True)
+class Receipt:
+    """A closed episode. `last_call` is the digest of its end, or None if it expired."""
+
+    id: str
+    last_call: str | None
+
+
+class Episodes:
+    """Both kinds by id. As many receipts are kept as episodes may be open."""
+
+    def __init__(self, limits: Limits) -> None:
+        self._limits = limits
+        self.open: dict[str, Open] = {}
+        self._receipts: dict[str, Receipt] = {}
+
+    def check_id(self, name: str, text: str | None) -> None:
+        """Refuse an id that is too long to keep."""
+        if text is not None and len(text.encode()) > self._limits.max_id_bytes:
+            raise Refusal("invalid", f"{name} is longer than {self._limits.name('max_id_bytes')}")
+
+    def add(self, episode: Open) -> None:
+        """Open an episode. Its id may be that of a closed one."""
+        self.open[episode.id] = episode
+
+    def close(self, episode: Open, last_call: str | None) -> Tree:
+        """Free an episode's slot, and return its receipt for the journal."""
+        del self.open[episode.id]
+        episode.pool.release(episode.slot)
+        receipt = asdict(Receipt(episode.id, last_call))
+        self.remember(receipt)
+        return receipt
+
+    def remember(self, receipt: dict[str, Any]) -> None:
+        """Keep a receipt, in place of the oldest if there are too many."""
+        self._receipts.pop(receipt["id"], None)
+        self._receipts[receipt["id"]] = Receipt(**receipt)
+        if len(self._receipts) > max(self._limits.max_open_episodes, 1000):
+            del self._receipts[next(iter(self._receipts))]
+
+    def ended_by(self, episode_id: str, call: str) -> bool:
+        """Whether this very call has already ended the episode."""
+        receipt = None if episode_id in self.open else self._receipts.get(episode_id)
+        return receipt is not None and receipt.last_call == call
+
+    def find(self, episode_id: str) -> Open:
+        """The open episode, which counts as heard from, or a refusal that says where it went."""
+        if episode := self.open.get(episode_id):
+            episode.heard_at = time.monotonic()
+            return episode
+        self.check_id("episode_id", episode_id)
+        name, receipt = f"the episode {episode_id!r}", self._receipts.get(episode_id)
+        if receipt is None:
+            cause = "it was never started, or the server has restarted since"
+            raise Refusal("unknown_episode", f"{name} is unknown: {cause}")
+        if receipt.last_call is None:
+            limit = self._limits.name("episode_timeout_seconds")
+            raise Refusal("episode_expired", f"{name} has expired: it was silent for {limit}")
+        raise Refusal("episode_ended", f"{name} has already ended")
+
+    def silent(self) -> list[Open]:
+        """Those that have not been heard from in time."""
+        oldest = time.monotonic() - self._limits.episode_timeout_seconds
+        return [episode for episode in self.open.values() if episode.heard_at < oldest]

@@ -1,0 +1,119 @@
+"""Runs uvicorn on a thread of its own, so that the main one can learn and take signals."""
+
+import asyncio
+import gc
+import socket
+import sys
+import threading
+from collections.abc import Callable
+from typing import Any, Self
+
+import uvicorn
+from uvicorn.protocols.http.h11_impl import H11Protocol
+
+from backstory.errors import RunError
+from backstory.serving.address import Address
+from backstory.serving.api import build_app
+from backstory.serving.desk import Desk
+
+# A request gives up the GIL about ten times, and by default waits 5 ms each time to get it back
+# from a learner that is running Python.
+_SWITCH_SECONDS = 0.0002
+_TIDY_SECONDS = 0.5
+
+
+def _protocol(patience: float) -> type[asyncio.Protocol]:
+    class Impatient(H11Protocol):
+        """Drops a connection whose request does not arrive: uvicorn would wait for ever."""
+
+        _timer: asyncio.TimerHandle | None = None
+
+        def connection_made(self, transport: Any) -> None:
+            super().connection_made(transport)
+            self._watch()
+
+        def data_received(self, data: bytes) -> None:
+            super().data_received(data)
+            self._watch()
+
+        def _watch(self) -> None:
+            is_answering = self.cycle is not None and not self.cycle.response_complete
+            if is_answering and self._timer is not None:
+                self._timer.cancel()
+                self._timer = None
+            elif not is_answering and self._timer is None:
+                self._timer = self.loop.call_later(patience, self.transport.close)
+
+    return Impatient
+
+
+class Listener:
+    """Serves a desk for the length of a `with` block."""
+
+    def __init__(self, desk: Desk, address: Address, listening: socket.socket) -> None:
+        self._desk, self._socket = desk, listening
+        config = uvicorn.Config(
+            build_app(desk, address.token),
+            http=_protocol(desk.limits.request_timeout_seconds),
+            ws="none",
+            lifespan="off",
+            log_config=None,
+            log_level="error",
+            access_log=False,
+            proxy_headers=False,
+            server_header=False,
+            date_header=False,
+            timeout_keep_alive=75,
+            timeout_graceful_shutdown=2,
+            ssl_certfile=address.tls_cert,
+            ssl_keyfile=address.tls_key,
+        )
+        self._server = uvicorn.Server(config)
+        self._loop = asyncio.new_event_loop()
+        self._thread = threading.Thread(target=self._run, name="server", daemon=True)
+
+    def _run(self) -> None:
+        try:
+            with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
+                self._loop.call_soon(self._tidy)
+                runner.run(self._server.serve([self._socket]))
+            if not self._server.should_exit:
+                raise RunError("it has stopped listening")
+        except BaseException as error:
+            self._desk.fail(error)
+
+    def _tidy(self) -> None:
+        self._guarded(self._desk.tidy)
+        self._loop.call_later(_TIDY_SECONDS, self._tidy)
+
+    def _guarded(self, work: Callable[[], None]) -> None:
+        try:
+            work()
+        except Exception as error:
+            self._desk.fail(error)
+
+    def stop_taking_steps(self) -> None:
+        """Return once the desk has sent on its last step."""
+        done = threading.Event()
+        if self._thread.is_alive():
+            self._loop.call_soon_threadsafe(self._guarded, self._desk.stop)
+            self._loop.call_soon_threadsafe(done.set)
+        while self._thread.is_alive() and not done.wait(0.1):
+            pass
+
+    def __enter__(self) -> Self:
+        self._switch_seconds = sys.getswitchinterval()
+        sys.setswitchinterval(_SWITCH_SECONDS)
+        # A full collection would go through all of torch's objects, and hold every call meanwhile.
+        gc.freeze()
+        self._thread.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        try:
+            self.stop_taking_steps()
+            self._server.should_exit = True
+            self._thread.join(10)
+        finally:
+            gc.unfreeze()
+            sys.setswitchinterval(self._switch_seconds)

@@ -1,0 +1,183 @@
+"""The server as the trainer sees it: a source whose steps come out of the inbox."""
+
+import secrets
+import warnings
+from collections import deque
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+
+from backstory.acting.actor import Harvest
+from backstory.data.observations import ObservationSpec
+from backstory.data.spaces import Space, space_from_json
+from backstory.data.steps import StateRule, Steps
+from backstory.data.types import Tree
+from backstory.envs.factory import make_envs
+from backstory.errors import BackstoryWarning
+from backstory.policy.policy import Policy
+from backstory.serving.actors import Actors, Offer
+from backstory.serving.desk import Desk
+from backstory.serving.inbox import Inbox, Parcel
+from backstory.serving.journal import Journal
+from backstory.serving.limits import Limits
+from backstory.serving.outbox import Outbox
+from backstory.settings import OnPolicy, Settings
+from backstory.training.loading import policy_tree
+
+JOURNAL = "journal"
+# The trainer looks at its stop rules between collections, so none may wait for long.
+_WAIT_SECONDS = 0.1
+_SAVED_RECEIPTS = 1000
+
+
+def _spaces(s: Settings) -> tuple[Space, Space]:
+    if s.env is None:
+        given = space_from_json(s.observation_space)
+        return ObservationSpec(given, s.ignore_keys).space, space_from_json(s.action_space)
+    envs = make_envs(s.env, env_kwargs=s.env_kwargs, ignore_keys=s.ignore_keys)
+    envs.close()
+    return envs.observations.space, envs.actions.space
+
+
+def _rule_for_server(rule: StateRule, settings: Settings) -> StateRule:
+    """A batch may begin at any step, and so may an episode whose stale start was dropped."""
+    drops = getattr(settings, "max_lag_versions", None) is not None
+    return rule if rule.from_episode_start and not drops else replace(rule, period=1, phase=0)
+
+
+class ServerSource:
+    """`open` comes after `start`, because the journal lies in the run folder.
+
+    Attributes:
+        count_steps: gives the learner's consumed, pending and dropped steps.
+        is_new: whether no server has run before in this run.
+        unsaved_bytes: of the steps taken since the last checkpoint, which a resume would repeat.
+    """
+
+    exact_rounds = True
+    count_steps: Callable[[], tuple[int, int, int]]
+    is_new: bool
+    desk: Desk
+    inbox: Inbox
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self.observation_space, self.action_space = _spaces(settings)
+        self.round_steps = settings.num_envs * settings.rollout_len
+        self.unsaved_bytes = 0
+        self._version = self._lag_sum = self._lag_steps = self._lag_max = 0
+        self._is_open = False
+
+    def start(self, policy: Policy, rule: StateRule, saved: Tree | None) -> bool:
+        own: Tree = (saved or {}).get("server", {})
+        self._policy, self._own, self.is_new = policy, own, not own
+        self._run_id = own.get("run_id") or secrets.token_hex(4)
+        self._next_episode = saved["next_episode"] if saved else 0
+        self._primed = own.get("primed", saved is not None)
+        self._open = set(own.get("open", ()))
+        self._receipts: deque[Tree] = deque(own.get("receipts", ()), _SAVED_RECEIPTS)
+        copy = Policy(self._settings, self.observation_space, self.action_space)
+        self._actors = Actors(copy, _rule_for_server(rule, self._settings), self._primed)
+        return saved is None or bool(own)
+
+    def open(self, folder: Path, limits: Limits, env_steps: int, episodes: int) -> None:
+        """Make the desk, and queue what the journal has beyond the checkpoint."""
+        s, own, actors = self._settings, self._own, self._actors
+        batch_steps = getattr(s, "batch_steps", None) or self.round_steps
+        if limits.max_queued_steps is None:
+            least = 0 if isinstance(s, OnPolicy) else 4096
+            limits = replace(limits, max_queued_steps=max(2 * batch_steps, least))
+        self.inbox = inbox = Inbox(Journal(folder / JOURNAL, self._run_id), own.get("serial", 0))
+        outbox = Outbox(inbox, actors, limits, min(batch_steps, self.round_steps))
+        self.desk = desk = Desk(actors, limits, outbox)
+        self._is_open = True
+        outbox.received_steps, outbox.next_episode = env_steps, self._next_episode
+        desk.untrained_steps, desk.expired_episodes = own.get("counts", (0, 0))
+        desk.ended_episodes = episodes
+        for receipt in self._receipts:
+            desk.episodes.remember(receipt)
+        expected = inbox.taken_serial + 1
+        for parcel in inbox.recover():
+            if parcel.serial != expected:
+                message = "the journal has a gap after this checkpoint: the steps in it are lost"
+                warnings.warn(message, BackstoryWarning, stacklevel=2)
+            expected = parcel.serial + 1
+            outbox.received_steps += parcel.size[0]
+            outbox.next_episode = parcel.next_episode
+            desk.ended_episodes += len(parcel.harvest.episodes)
+            for receipt in parcel.receipts:
+                desk.episodes.remember(receipt)
+            if parcel.first_observation is not None:
+                actors.prime(parcel.first_observation)
+        outbox.send(restart=True)
+        self.settle()
+
+    def settle(self) -> None:
+        """Bring the ledger up to date with the learner."""
+        if self._is_open:
+            self.inbox.settle(*self.count_steps())
+
+    def publish(self, version: int, env_steps: int) -> None:
+        tree = policy_tree(self._policy)
+        tree["weights"] = {name: array.copy() for name, array in tree["weights"].items()}
+        self._version = version
+        self._actors.offer(Offer(version, env_steps, tree))
+        self.settle()
+
+    def collect(self, rounds: int) -> Harvest:
+        """One parcel, whatever `rounds` says: then the journal alone decides what is learned."""
+        return self.take(_WAIT_SECONDS) or Harvest(None, [], [])
+
+    def take(self, seconds: float) -> Harvest | None:
+        """The next parcel's harvest, if one comes in time."""
+        self.settle()
+        parcel = self.inbox.take(seconds)
+        return None if parcel is None else self._unpack(parcel)
+
+    def _unpack(self, parcel: Parcel) -> Harvest:
+        steps, episodes, cut_off = parcel.harvest
+        self._next_episode = parcel.next_episode
+        self._receipts += parcel.receipts
+        self.unsaved_bytes += parcel.size[1]
+        if parcel.first_observation is not None:
+            self._policy.normalizer.prime(parcel.first_observation)
+            self._primed = True
+        if steps is not None:
+            self._measure_lag(steps)
+            self._open.update(steps.episode.tolist())
+            self._open.difference_update(steps.episode[steps.ended].tolist())
+        if parcel.restart:
+            cut_off = sorted(self._open)
+        self._open.difference_update(cut_off)
+        return Harvest(steps, episodes, cut_off)
+
+    def _measure_lag(self, steps: Steps) -> None:
+        lag = (self._version - steps.outputs["version"][steps.step_rows]).clip(0)
+        self._lag_sum, self._lag_steps = self._lag_sum + int(lag.sum()), self._lag_steps + len(lag)
+        self._lag_max = max(self._lag_max, int(lag.max()))
+
+    def report(self) -> Tree:
+        """The server's own figures. Lag is in versions, when a step reaches the learner."""
+        steps = self._lag_steps
+        figures = {
+            "lag_mean": self._lag_sum / steps if steps else None,
+            "lag_max": self._lag_max if steps else None,
+            "queued_steps": self.inbox.account().queued_steps,
+            "expired_episodes": self.desk.expired_episodes,
+        }
+        self._lag_sum = self._lag_steps = self._lag_max = 0
+        return figures
+
+    def state(self) -> Tree:
+        own = self._own
+        if self._is_open:
+            counts = [self.desk.untrained_steps, self.desk.expired_episodes]
+            own = {"serial": self.inbox.taken_serial, "counts": counts}
+        own = own | {"run_id": self._run_id, "primed": self._primed, "open": sorted(self._open)}
+        # With no envs to restore, `backstory train` can go on from here too.
+        server = {**own, "receipts": [*self._receipts]}
+        return {"next_episode": self._next_episode, "envs": None, "server": server}
+
+    def close(self) -> None:
+        if self._is_open:
+            self.inbox.journal.close()
