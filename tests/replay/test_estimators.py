@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from backstory.algorithms.acer_gradients import traces
+from backstory.data.advantages import advantages
 from backstory.data.ragged import ranges, starts_of
 from backstory.data.returns import n_step, rescale, retrace, unscale
 
@@ -25,6 +26,13 @@ def flat(name):
 
 def assert_equals_rlax(found, name):
     np.testing.assert_allclose(found, flat(name), rtol=1e-5, atol=1e-5)
+
+
+def test_gae():
+    value = flat("value")
+    value[(ROWS.cumsum() - 1)[TERMINATED]] = 0
+    found = advantages(flat("reward"), value, ROWS - 1, GAMMA, FIXTURE["gae_lambda"])
+    assert_equals_rlax(found[STEPS], "gae")
 
 
 @pytest.mark.parametrize("n", [1, 3, 5])

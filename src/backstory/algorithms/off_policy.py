@@ -3,7 +3,7 @@
 import copy
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import asdict
 from typing import Generic, TypeVar
 
@@ -18,7 +18,7 @@ from backstory.data.replay.layout import Layout
 from backstory.data.replay.replay import Replay
 from backstory.data.replay.rules import UpdateRule, WindowRule
 from backstory.data.replay.storage import Field
-from backstory.data.replay.windows import Windows, fresh_windows
+from backstory.data.replay.windows import Windows, fresh_windows, with_places
 from backstory.data.returns import NStep, n_step
 from backstory.data.steps import Steps
 from backstory.data.types import Array, Tree
@@ -38,6 +38,8 @@ def replay_layout(settings: OffPolicy, policy: Policy) -> Layout:
     }
     if size := getattr(policy.head, "behaviour_size", 0):
         outputs["behaviour"] = Field((size,), np.float32)
+    if settings.trace:
+        outputs["place"] = Field((3,), np.int64)
     return Layout(
         settings.replay_steps,
         WindowRule.of(settings),
@@ -106,6 +108,7 @@ class ReplayLearner(ABC):
         )
         self._random = np.random.default_rng([settings.seed, 1])
         self.counters = Counters()
+        self.trace: Callable[[Array], None] | None = None
         self._new: list[Steps] = []  # in the replay, but not yet in the statistics
         self._unspent_steps = self._env_steps = 0
         self._gap: float | None = None
@@ -148,6 +151,8 @@ class ReplayLearner(ABC):
         self._learn_from(self.replay.sample(self._settings.batch_sequences, self._random), lr)
 
     def _learn_from(self, windows: Windows, lr: float) -> None:
+        if self.trace is not None:
+            self.trace(windows.traced())
         errors = self._update(windows, lr)
         self.counters.updates += 1
         self.counters.trained_steps += len(errors)
@@ -220,6 +225,7 @@ class ReplayLearner(ABC):
             self._consume(self._held.take())
 
     def _consume(self, steps: Steps) -> None:
+        steps = with_places(steps) if self._settings.trace else steps
         self.replay.add(steps)
         self._new.append(steps)
         self.counters.consumed_steps += len(steps)
@@ -249,5 +255,6 @@ class ReplayLearner(ABC):
         for follower, saved in zip(self._followers, state["followers"], strict=True):
             follower.restore(saved)
         self._held.restore(state["held"])
-        self._new = [Steps.from_tree(tree) for tree in state["new"]]
+        new = [Steps.from_tree(tree) for tree in state["new"]]
+        self._new = [*map(with_places, new)] if self._settings.trace else new
         self._unspent_steps, self._env_steps = state["unspent_steps"], state["env_steps"]

@@ -265,7 +265,6 @@ class Replay:
     def state(self) -> Tree:
         """Everything held, as views: it is valid until the replay next changes."""
         filled = min(self.written, self.capacity)
-        columns = {**self._observations, **self._outputs}
         return {
             "identity": self._identity(),
             "written": self.written,
@@ -273,7 +272,8 @@ class Replay:
             "later": self._later[:filled],
             "weights": self._tree.weights[:filled],
             "open": np.array([(e, *at) for e, at in self._open.items()], np.int64).reshape(-1, 3),
-            "columns": [column.state(filled) for column in columns.values()],
+            "observations": {name: c.state(filled) for name, c in self._observations.items()},
+            "outputs": {name: column.state(filled) for name, column in self._outputs.items()},
             "states": None if self._states is None else self._states.state(filled),
         }
 
@@ -290,8 +290,13 @@ class Replay:
         self._later = restored(state["later"], self.capacity)
         self._tree.load(state["weights"])
         self._open = {episode: (at, tail) for episode, at, tail in state["open"].tolist()}
-        columns = {**self._observations, **self._outputs}
-        for column, saved in zip(columns.values(), state["columns"], strict=True):
-            column.load(saved)
+        for name, column in self._observations.items():
+            column.load(state["observations"][name])
+        for name, output in self._outputs.items():
+            # A run that turns `trace` on when it resumes has not saved where its steps came from.
+            if name in state["outputs"]:
+                output.load(state["outputs"][name])
+            else:
+                output.write(np.arange(len(state["later"])), np.array(-1))
         if self._states is not None:
             self._states.load(state["states"])

@@ -1,12 +1,12 @@
 """`Windows`: the minibatch of the algorithms that learn from replay."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 
-from backstory.data.ragged import ranges, starts_of
+from backstory.data.ragged import positions, ranges, starts_of
 from backstory.data.steps import Steps
 from backstory.data.types import Array, Columns, HostState
 
@@ -53,6 +53,18 @@ class Windows:
     def steps(self) -> Array:
         """[N] the places in `rows` of the trained steps."""
         return ranges(self.firsts, self.trained)
+
+    def traced(self) -> Array:
+        """[S, 5] the windows as `Learner.trace` gets them, if their steps went `with_places`."""
+        return np.column_stack([self.outputs["place"][self.firsts], self.trained, self.burn_in])
+
+
+def with_places(steps: Steps) -> Steps:
+    """`steps` with the output `place` [R, 3]: each row's env, episode and position in it."""
+    rows = steps.lengths + 1
+    place = np.column_stack([steps.env, steps.episode, steps.first_step]).repeat(rows, 0)
+    place[:, 2] += positions(rows)
+    return replace(steps, outputs={**steps.outputs, "place": place})
 
 
 def fresh_windows(steps: Steps, seq_len: int) -> Windows:
