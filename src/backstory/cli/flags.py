@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Annotated, Any, TypedDict, Union, get_args, ge
 from cyclopts import Group, Parameter
 from pydantic.fields import FieldInfo
 
+from backstory.cli.terminal import tell
 from backstory.settings import ALGORITHMS, Settings, from_mapping
 from backstory.settings.base import _SYNONYMS
 from backstory.settings.sources import declarations, gather, is_source, presets
@@ -118,7 +119,7 @@ NO_FLAGS: Mapping[str, Any] = MappingProxyType({})
 
 def settings_from(source: str | None, flags: Mapping[str, Any]) -> Settings:
     """Validated settings from a file or preset, and the flags that override it."""
-    return from_mapping(gather(source, flags))
+    return from_mapping(gather(source, flags, tell))
 
 
 def join_values(tokens: Sequence[str]) -> list[str]:

@@ -78,7 +78,7 @@ def _new_settings(source: str | None, flags: Mapping[str, Any], trust: bool) -> 
 
 
 def _changes(run: Path, source: str | None, flags: Mapping[str, Any]) -> dict[str, Any]:
-    changes = gather(source, flags)
+    changes = gather(source, flags, tell)
     # A file's key must not pass for one of resume's own keywords. Validating it names the nearest.
     from_mapping({name: changes[name] for name in changes.keys() - {"algo", *declarations()}})
     if not os.path.exists(run.expanduser()):

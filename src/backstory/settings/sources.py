@@ -2,13 +2,15 @@
 
 import difflib
 import os
-from collections.abc import Mapping
+import sys
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, get_args
 
 from pydantic.fields import FieldInfo
 
 from backstory.errors import InputError
+from backstory.settings import rllib
 from backstory.settings.catalogue import ALGORITHMS
 from backstory.settings.files import FORMATS, read_settings_file
 
@@ -34,10 +36,24 @@ def is_source(text: str) -> bool:
     return Path(text).suffix.lower() in FORMATS or text.lower() in presets()
 
 
-def gather(source: str | None, overrides: Mapping[str, Any]) -> dict[str, Any]:
-    """The flat, unvalidated values of a file or preset, with `overrides` on top."""
-    values = {} if source is None else _read_flat(_locate(source))
-    values.update(overrides)
+def _to_stderr(text: str) -> None:
+    print(text, file=sys.stderr)
+
+
+def gather(
+    source: str | None, overrides: Mapping[str, Any], tell: Callable[[str], None] = _to_stderr
+) -> dict[str, Any]:
+    """The flat, unvalidated values of a file or preset, with `overrides` on top.
+
+    `tell` gets the report of an RLlib config's translation.
+    """
+    overrides = _with_nulls(overrides)
+    values = {} if source is None else _read_flat(_locate(source), overrides, tell)
+    return _with_nulls(values) | overrides
+
+
+def _with_nulls(given: Mapping[str, Any]) -> dict[str, Any]:
+    values = dict(given)
     # TOML and flags have no null, so a setting that may be left unset takes the word for it.
     for name, fields in declarations().items():
         optional = any(type(None) in get_args(field.annotation) for field in fields.values())
@@ -47,9 +63,17 @@ def gather(source: str | None, overrides: Mapping[str, Any]) -> dict[str, Any]:
     return values
 
 
-def _read_flat(path: Path) -> dict[str, Any]:
-    """A file as flat settings. Another library's layout is to be translated here."""
-    return read_settings_file(path)
+def _read_flat(path: Path, flags: Mapping[str, Any], tell: Callable[[str], None]) -> dict[str, Any]:
+    """A file as flat settings."""
+    data = read_settings_file(path)
+    if not rllib.is_rllib(data):
+        return data
+    try:
+        values, report = rllib.translate(data, flags)
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
+    tell(f"{path} is read as an RLlib config.\n{report}\n")
+    return values
 
 
 def _locate(source: str) -> Path:
