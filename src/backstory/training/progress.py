@@ -85,12 +85,14 @@ class Iteration:
         self._progress.seconds += self._clock - before
         return self._clock - before
 
-    def cannot_wait(self) -> bool:
+    def cannot_wait(self, more_will_come: bool) -> bool:
         """Whether a limit ends it in the middle of a cycle.
 
-        `max_steps` waits for the cycle's end, unless that cycle alone has taken so many steps.
+        If more steps are sure to come, `max_steps` waits for the cycle's end, unless that cycle
+        alone has taken so many. A run that is resumed then has the iterations of a straight one.
         """
-        return self._at_limit(self._progress.env_steps - self._progress.cycle_start)
+        progress = self._progress
+        return self._at_limit(progress.env_steps - (progress.cycle_start if more_will_come else 0))
 
     def is_over(self) -> bool:
         """Whether it ends with the cycle that has just ended."""

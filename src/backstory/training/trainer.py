@@ -45,6 +45,8 @@ class Trainer:
         stop_reason: why `run` returned: a stop rule's name, a signal's, or what `stop` was told.
     """
 
+    _steps_its_envs = True
+
     def __init__(
         self, settings: Settings, out: str | Path | None = None, callbacks: Iterable[Callback] = ()
     ) -> None:
@@ -128,7 +130,8 @@ class Trainer:
             harvest = self._source.collect(learner.rounds)
             iteration.collect_seconds += iteration.lap()
             self._absorb(harvest)
-            if not learner.ready and (self._stop_request is not None or iteration.cannot_wait()):
+            stops = self._stop_request is not None or iteration.cannot_wait(self._steps_its_envs)
+            if stops and not learner.ready:
                 return False
         self._half_learned = True
         try:
