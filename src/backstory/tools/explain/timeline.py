@@ -92,8 +92,10 @@ class Timeline:
         cycles = first(lambda n: plan.rounds(n) >= limit)
         iteration = first(lambda n: self._cycles(n) >= cycles)
         # Only a cycle that waits for whole episodes comes up for air between its rounds.
-        if self._settings.batch_mode == "complete_episodes" and plan.rounds(cycles) > limit:
-            return Stop(iteration, cycles - 1, limit, "max_steps")
+        # It is broken off once it alone has taken `max_steps`.
+        cut = plan.rounds(cycles - 1) + limit
+        if self._settings.batch_mode == "complete_episodes" and plan.rounds(cycles) > cut:
+            return Stop(iteration, cycles - 1, cut, "max_steps")
         return Stop(iteration, cycles, plan.rounds(cycles), "max_steps")
 
     def end(self) -> Stop | None:
