@@ -68,3 +68,14 @@ def test_one_path_goes_on_from_the_others_state(compiled):
     adam.minimize(loss(first), 0.1)
     other.minimize(loss(second), 0.1)
     torch.testing.assert_close(first, second)
+
+
+def test_a_parameter_that_is_frozen_midway_stops_at_once(compiled):
+    weights = parameters()
+    adam = Adam(weights, 1e-5, 0.5, compiled)
+    adam.minimize(loss(weights), 0.1)
+    weights[0].requires_grad_(False)
+    before = [weight.clone() for weight in weights]
+    adam.minimize(loss(weights), 0.1)
+    adam.apply([torch.ones_like(weight) for weight in weights], 0.1)
+    assert list(map(torch.equal, weights, before)) == [True, False, False, False]

@@ -26,7 +26,8 @@ class BadGradientError(RunError):
 class Adam:
     """torch's Adam after `clip_grad_norm_`. On the CPU, `compiled` does both in a few calls.
 
-    A parameter that a loss does not reach counts as having a gradient of zero.
+    A parameter that a loss does not reach counts as having a gradient of zero. One that is
+    frozen later on stays where it is; one that is frozen now is never trained.
     """
 
     def __init__(
@@ -49,7 +50,11 @@ class Adam:
 
     def minimize(self, loss: Tensor, lr: float) -> None:
         """Take one step down the gradient of `loss`."""
-        self.apply(torch.autograd.grad(loss, self._parameters, materialize_grads=True), lr)
+        live = [p for p in self._parameters if p.requires_grad]
+        found = iter(torch.autograd.grad(loss, live, materialize_grads=True))
+        self.apply(
+            [next(found) if p.requires_grad else torch.zeros_like(p) for p in self._parameters], lr
+        )
 
     def apply(self, gradients: Iterable[Tensor], lr: float) -> None:
         """Take one step, with a gradient for each parameter."""
@@ -60,6 +65,10 @@ class Adam:
         self._step([gradients[parameter] for parameter in self._parameters], lr)
 
     def _step(self, gradients: list[Any], lr: float) -> None:
+        for index, parameter in enumerate(self._parameters):
+            if not parameter.requires_grad:
+                gradients[index] = gradients[index] * 0
+                self._means[index].zero_()
         count = self._count + 1
         step = lr / (1 - _BETAS[0] ** count)
         correction = 1 / math.sqrt(1 - _BETAS[1] ** count)
