@@ -141,3 +141,9 @@ def test_the_row_of_a_bad_value_is_found(name, value):
     columns[f"obs.{name}"][2] = value
     row, fault = spec.find_fault(columns)
     assert row == 2 and name in fault
+
+
+@pytest.mark.parametrize("dtype", [np.int32, np.int64, np.float32])
+def test_an_unbounded_box_is_not_stretched(dtype):
+    spec = ActionSpec(box(2, low=-np.inf, high=np.inf, dtype=dtype))
+    assert spec.to_env(np.float32([[3, -2]])).tolist() == [[3, -2]]

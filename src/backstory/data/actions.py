@@ -14,8 +14,8 @@ from backstory.data.spaces import SUPPORTED, Path, Space, categories, dotted, ne
 from backstory.data.types import Array
 from backstory.errors import InputError
 
-# Many envs spell "no bound" as the largest float.
-_UNBOUNDED = 1e30
+# Many envs spell "no bound" as the largest float or integer.
+_UNBOUNDED = 2**31 - 1
 
 
 class ActionSpec:
