@@ -172,3 +172,8 @@ def test_critic_keys_reach_the_value_and_never_the_action(critic, secret, compil
         other = observation | {"a_secret": space.sample()["a_secret"]}
         assert first.act(observation).tolist() == second.act(other).tolist()
         assert first.value != second.value
+
+
+def test_an_empty_part_of_an_observation_is_harmless():
+    with Watched(noise(spaces.Dict(nothing=box(0), something=box(2))), shaken=True) as trainer:
+        assert trainer.step()["actor_learner_gap"] < 1e-5

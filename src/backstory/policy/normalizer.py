@@ -92,7 +92,7 @@ class Normalizer(torch.nn.Module):
             for bound in (actions.low, actions.high)
         )
 
-        watched = [leaf for leaf in flat if isinstance(leaf.space, spaces.Box)]
+        watched = [leaf for leaf in flat if isinstance(leaf.space, spaces.Box) and all(leaf.shape)]
         watched += self.images if standardize_images else []
         self._watched = watched if scaling.normalize_obs else []
         self._moments = {leaf.name: Moments(_statistics_size(leaf)) for leaf in self._watched}
