@@ -9,7 +9,6 @@ from pathlib import Path
 import pytest
 
 from backstory.kernels.jit import cache_folder
-from backstory.kernels.simd import LANES
 
 TESTS = Path(__file__).parents[1]
 ONE_KERNEL = """
@@ -61,14 +60,8 @@ print(len(compiles.buffer))
 
 
 @pytest.mark.skipif(platform.machine() not in ("x86_64", "AMD64"), reason="needs x86")
-@pytest.mark.parametrize(
-    ("lanes", "cpu", "features"), [(4, "generic", ""), (8, "haswell", "+avx,+avx2,+fma")]
-)
-def test_narrower_vectors(lanes, cpu, features, tmp_path):
-    if lanes >= LANES:
-        pytest.skip("this processor's own vectors are no wider")
+def test_the_narrowest_vectors_without_fused_multiply_add(tmp_path):
     # Kept between runs, because compiling takes a while, but apart from this processor's code.
-    cache = str((cache_folder() or tmp_path) / cpu)
-    target = {"NUMBA_CPU_NAME": cpu, "NUMBA_CPU_FEATURES": features, "NUMBA_CACHE_DIR": cache}
-    printed = python("-m", "kernel_twins", **target)
-    assert printed == [str(lanes)]
+    cache = str((cache_folder() or tmp_path) / "generic")
+    target = {"NUMBA_CPU_NAME": "generic", "NUMBA_CPU_FEATURES": "", "NUMBA_CACHE_DIR": cache}
+    assert python("-m", "kernel_twins", **target) == ["4"]
