@@ -192,4 +192,4 @@ def _schedules(s: Settings, ending: Tree | None) -> Iterator[str]:
                 f"epsilon_decay_steps is {s.epsilon_decay_steps:,}."
             )
     if s.stop_return is not None and s.max_steps is None and ending["episodes"] < 100:
-        yield f"stop_return needs 100 finished episodes, and the run has about {ending['episodes']}."
+        yield f"stop_return needs 100 finished episodes, not about {ending['episodes']}."

@@ -60,6 +60,6 @@ def memory(facts: Tree) -> list[str]:
         ),
         *entry(
             "gradient",
-            f"stops at every cut, so a step's loss reaches at most {many(longest - 1, 'step')} back",
+            f"stops at every cut, so a loss reaches at most {many(longest - 1, 'step')} back",
         ),
     ]

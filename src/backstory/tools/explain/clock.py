@@ -6,7 +6,6 @@ import numpy as np
 
 from backstory.data.ragged import ranges
 from backstory.data.steps import StateRule, Steps
-from backstory.data.types import Array
 
 
 @dataclass(frozen=True)
@@ -83,13 +82,6 @@ class Clock:
             episode=steps.episode.repeat(count) * self.envs + env,
             **{name: getattr(steps, name).repeat(count) for name in same},
         )
-
-
-def places(steps: Steps) -> Array:
-    """[R, 3] the env, the episode and the position in it of every row."""
-    rows = steps.lengths + 1
-    columns = steps.env.repeat(rows), steps.episode.repeat(rows), ranges(steps.first_step, rows)
-    return np.stack(columns, 1)
 
 
 def with_state_rows(steps: Steps, rule: StateRule) -> Steps:

@@ -32,7 +32,7 @@ def gather_facts(settings: Settings, episode_steps: int | None, iteration: int) 
     else:
         assert isinstance(settings, OffPolicy)
         plan = ReplayPlan(settings, clock)
-        learning, calls = replay_facts.describe(plan), replay_facts.calls(plan, model)
+        learning, calls = replay_facts.describe(plan, model), replay_facts.calls(plan, model)
     # Workers number their episodes in their own way, and clients come when they like.
     in_step = not (settings.num_workers or task.has_filler or settings.env is None)
     learning["minibatches_are_exact"] &= in_step and episode_steps is not None
@@ -91,13 +91,14 @@ def _estimates(
         doubt(plan.uncertain() | {"episodes"}, "depends on episode lengths")
     if getattr(settings, "max_kl", None) is not None and getattr(settings, "epochs", 1) > 1:
         doubt({"updates", "trained_steps"}, "max_kl may skip epochs")
+    served = settings.env is None and task.spaces is not None
     if task.has_filler:
         doubt(_ALL, "the vector env spends a step on each reset")
-    if settings.env is None and task.spaces is not None:
+    if served:
         doubt(_ALL, "clients send steps at their own pace")
     if settings.report_seconds:
         doubt(_ALL, "report_seconds may make iterations longer")
-    if settings.batch_mode != "complete_episodes" and settings.env is not None:
+    if settings.batch_mode != "complete_episodes" and not served:
         reasons.pop("pending_steps", None)
         reasons.pop("dropped_steps", None)
     if not hasattr(settings, "target_update_steps"):

@@ -1,4 +1,4 @@
-"""The env's spaces, and the sizes of the model that is built for them. Nothing is stepped or run."""
+"""The env's spaces, and the sizes of the model built for them. Nothing is stepped or run."""
 
 import math
 from typing import Any, NamedTuple
@@ -11,6 +11,7 @@ from backstory.data.types import Array, Tree
 from backstory.envs.building import find_recipe
 from backstory.envs.factory import make_envs
 from backstory.envs.ready import is_vector_env
+from backstory.policy.compiled import Compilable
 from backstory.policy.memories.stateless import Stateless
 from backstory.policy.memory import Memory, State
 from backstory.policy.policy import Policy
@@ -78,7 +79,14 @@ class Model:
         self.policy = policy = None if task.spaces is None else Policy(settings, *task.spaces)
         self._towers = [] if policy is None else policy.network._towers
         self._remembering = [t for t in self._towers if not isinstance(t.memory, Stateless)]
-        self._packs = any(type(t.memory)._unroll is not Memory._unroll for t in self._remembering)
+        name = settings.device
+        self.device = ("cuda" if torch.cuda.is_available() else "cpu") if name == "auto" else name
+        compiled = settings.compiled and self.device == "cpu"
+        self._packs = any(
+            type(t.memory)._unroll is not Memory._unroll
+            or (compiled and isinstance(t.memory, Compilable))
+            for t in self._remembering
+        )
 
     def _call(self, name: str, rows: int, axes: list[list[int]], why: str, times: int) -> Tree:
         x = [[*sizes, tower.encoder.output_size] for tower in self._remembering for sizes in axes]

@@ -8,7 +8,7 @@ from backstory.tools.explain.replays import Minibatch, ReplayPlan
 _FIRST_WINDOWS, _LAST_WINDOWS = 3, 2
 
 
-def describe(plan: ReplayPlan) -> Tree:
+def describe(plan: ReplayPlan, model: Model) -> Tree:
     """The replay's use, the run's first minibatches, and an episode's first and last windows."""
     settings, clock = plan.settings, plan.clock
     windows, trained = plan.episode_windows
@@ -17,6 +17,8 @@ def describe(plan: ReplayPlan) -> Tree:
     shown = {*range(min(count, _FIRST_WINDOWS)), *range(max(0, count - _LAST_WINDOWS), count)}
     names = ("first_step", "burn_in", "trained", "look_ahead")
     draw, exact = plan.first_draw
+    # For Box actions, ACER's on-policy update draws from the same random numbers first.
+    sampled = isinstance(settings, ACER) and model.policy and model.policy.actions.box_size
     return {
         "replay": {
             "first_update_steps": plan.first_round * clock.round_steps,
@@ -27,7 +29,7 @@ def describe(plan: ReplayPlan) -> Tree:
             "windows_per_episode": count,
         },
         "minibatches": [] if draw is None else [listed(draw.sequences)],
-        "minibatches_are_exact": exact,
+        "minibatches_are_exact": exact and not sampled,
         "windows": [
             {"number": i + 1, **dict(zip(names, plan.window(clock.longest, i), strict=True))}
             for i in sorted(shown)
@@ -41,7 +43,11 @@ def calls(plan: ReplayPlan, model: Model) -> list[Tree]:
     why = "one step of each env: the next one needs this action"
     found = [model.step("act", settings.num_envs, why)]
     rows = new.lengths if settings.memory != "none" else new.sequences[:, 3]
-    found.append(model.unroll("gap", rows, "once an iteration: new steps, for actor_learner_gap"))
+    # The gap is measured only if some window begins in the newest round.
+    held = (plan.clock.rounds_to_end(0) - 1) * settings.rollout_len * plan.whole_episodes
+    if new.sequences[:, 2].max() >= held:
+        why = "once an iteration: new steps, for actor_learner_gap"
+        found.append(model.unroll("gap", rows, why))
     if isinstance(settings, ACER):
         found += _update(plan, model, new, "on-policy", "the round's steps")
     if draw is not None:

@@ -62,7 +62,5 @@ def memory(facts: Tree) -> list[str]:
         start = "starts from initial_state, wherever it lies in its episode"
     if s["burn_in"]:
         start += f"; up to {many(s['burn_in'], 'step')} of burn-in bring it up to date"
-    gradient = (
-        f"flows only through #, so a step's loss reaches at most {many(longest - 1, 'step')} back"
-    )
+    gradient = f"flows only through #, so a loss reaches at most {many(longest - 1, 'step')} back"
     return [*entry("a window", start), *entry("gradient", gradient)]

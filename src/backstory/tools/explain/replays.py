@@ -14,12 +14,12 @@ from backstory.data.replay.layout import Layout
 from backstory.data.replay.replay import Replay
 from backstory.data.replay.rules import UpdateRule, WindowRule
 from backstory.data.replay.storage import Field
-from backstory.data.replay.windows import Windows, fresh_windows
+from backstory.data.replay.windows import Windows, fresh_windows, with_places
 from backstory.data.steps import Steps
 from backstory.data.types import Array
 from backstory.settings import ACER
 from backstory.settings.replay import OffPolicy
-from backstory.tools.explain.clock import Clock, places, with_state_rows
+from backstory.tools.explain.clock import Clock, with_state_rows
 from backstory.tools.explain.repeating import Repeating, Terms
 from backstory.tools.explain.timeline import first
 
@@ -35,8 +35,7 @@ class Minibatch(NamedTuple):
 
 
 def _minibatch(windows: Windows) -> Minibatch:
-    where = windows.outputs["place"][windows.firsts]
-    return Minibatch(np.column_stack([where, windows.trained, windows.burn_in]), windows.lengths)
+    return Minibatch(windows.traced(), windows.lengths)
 
 
 class ReplayPlan:
@@ -88,7 +87,7 @@ class ReplayPlan:
                     yield None
                     continue
                 steps = held.take()
-            yield replace(steps, outputs={"place": places(steps)})
+            yield with_places(steps)
 
     def _empty_replay(self, capacity: int) -> Replay:
         return Replay(Layout(capacity, self.rule, [], {"place": Field((3,), np.int64)}))
@@ -193,7 +192,7 @@ class ReplayPlan:
         steps = replace(clock, rollout_len=span).steps(0, rounds)
         steps = clock.of_all_envs(steps, min(clock.envs, _MOST_ROWS // (rounds * span)))
         steps = with_state_rows(steps, self.rule.state_rule)
-        return replace(steps, outputs={"place": places(steps)})
+        return with_places(steps)
 
     @cached_property
     def first_draw(self) -> tuple[Minibatch | None, bool]:

@@ -1,7 +1,5 @@
 """The bytes that a run keeps, and whether on the host or on the device."""
 
-import torch
-
 from backstory.algorithms.off_policy import replay_layout
 from backstory.algorithms.on_policy import state_rule_of
 from backstory.data.types import Tree
@@ -36,11 +34,9 @@ def memory_use(plan: BatchPlan | ReplayPlan, model: Model, most_rows: int) -> Tr
     # The actor keeps each episode's state from before its step and from after it.
     host["live_states"] = 2 * plan.clock.envs * state
     learning["minibatch"] = most_rows * model.feature_bytes()
-    name = settings.device
-    name = ("cuda" if torch.cuda.is_available() else "cpu") if name == "auto" else name
-    host, device = (host | learning, {}) if name == "cpu" else (host, learning)
+    host, device = (host | learning, {}) if model.device == "cpu" else (host, learning)
     return {
-        "device_name": name,
+        "device_name": model.device,
         "host": {**host, "total": sum(host.values())},
         "device": {**device, "total": sum(device.values())},
     }
