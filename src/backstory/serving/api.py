@@ -7,6 +7,7 @@ from typing import Any
 
 from fastapi import FastAPI, Request, Response
 from fastapi.openapi.utils import get_openapi
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from backstory.client import wire
 from backstory.data.types import Tree
@@ -23,11 +24,13 @@ _ERROR = {"error": {"enum": [*STATUS]}, "message": _TEXT}
 _HEADERS = {"unauthorized": {"WWW-Authenticate": "Bearer"}, "queue_full": {"Retry-After": "1"}}
 
 
-def build_app(desk: Desk, token: str | None) -> FastAPI:
+def build_app(desk: Desk, token: str | None) -> ASGIApp:
     """The application. Only the health route and the API's description are open to all."""
     app = FastAPI(title="Backstory policy server", version="1", redoc_url=None)
     policy = desk.actors.policy
     bodies = Bodies(desk.limits, sum(math.prod(leaf.shape) for leaf in policy.observations.leaves))
+
+    endpoints: dict[tuple[str, str], Callable[[Request], Awaitable[Response]]] = {}
 
     def add(
         name: str, model: type[messages.Message] | None, handler: Handler, **reply: Tree
@@ -54,10 +57,12 @@ def build_app(desk: Desk, token: str | None) -> FastAPI:
             schema = messages.request_schema(model, policy.observation_space, policy.action_space)
             content = {kind: {"schema": schema} for kind in (wire.JSON, wire.MSGPACK)}
             extra["requestBody"] = {"required": True, "content": content}
+        method = "GET" if model is None else "POST"
+        endpoints[method, f"/v1/{name}"] = endpoint
         app.add_api_route(
             f"/v1/{name}",
             endpoint,
-            methods=["GET" if model is None else "POST"],
+            methods=[method],
             name=name,
             operation_id=name,
             description=(model or handler).__doc__,
@@ -95,7 +100,14 @@ def build_app(desk: Desk, token: str | None) -> FastAPI:
         schemes = {"token": {"type": "http", "scheme": "bearer"}}
         description.setdefault("components", {})["securitySchemes"] = schemes
     app.openapi = lambda: description  # type: ignore[method-assign]
-    return app
+
+    async def dispatch(scope: Scope, receive: Receive, send: Send) -> None:
+        # The endpoints need nothing of FastAPI's layers, which take as long as the policy does.
+        endpoint = endpoints.get((scope["method"], scope["path"]))
+        answer: ASGIApp = app if endpoint is None else await endpoint(Request(scope, receive))
+        await answer(scope, receive, send)
+
+    return dispatch
 
 
 def _described(text: str, properties: Tree) -> Tree:

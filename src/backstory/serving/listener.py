@@ -9,24 +9,27 @@ from collections.abc import Callable
 from typing import Any, Self
 
 import uvicorn
-from uvicorn.protocols.http.h11_impl import H11Protocol
+from uvicorn.protocols.http.auto import AutoHTTPProtocol
 
 from backstory.errors import RunError
 from backstory.serving.address import Address
 from backstory.serving.api import build_app
 from backstory.serving.desk import Desk
+from backstory.serving.limits import Limits
 
 # A request gives up the GIL about ten times, and by default waits 5 ms each time to get it back
 # from a learner that is running Python.
 _SWITCH_SECONDS = 0.0002
 _TIDY_SECONDS = 0.5
+_HEADER_BYTES = 2**16
 
 
-def _protocol(patience: float) -> type[asyncio.Protocol]:
-    class Impatient(H11Protocol):
-        """Drops a connection whose request does not arrive: uvicorn would wait for ever."""
+def _protocol(limits: Limits) -> type[asyncio.Protocol]:
+    class Impatient(AutoHTTPProtocol):  # type: ignore[misc, valid-type]
+        """Drops a connection whose headers stall or never end: uvicorn would wait for ever."""
 
         _timer: asyncio.TimerHandle | None = None
+        _waited_bytes = 0
 
         def connection_made(self, transport: Any) -> None:
             super().connection_made(transport)
@@ -34,15 +37,23 @@ def _protocol(patience: float) -> type[asyncio.Protocol]:
 
         def data_received(self, data: bytes) -> None:
             super().data_received(data)
+            self._waited_bytes += len(data)
             self._watch()
 
         def _watch(self) -> None:
-            is_answering = self.cycle is not None and not self.cycle.response_complete
-            if is_answering and self._timer is not None:
-                self._timer.cancel()
-                self._timer = None
-            elif not is_answering and self._timer is None:
-                self._timer = self.loop.call_later(patience, self.transport.close)
+            # A client may finish sending a refused body before it reads the refusal.
+            unread = 2 * max(limits.max_body_bytes, Limits.max_body_bytes)
+            unread *= self.cycle is not None and self.cycle.more_body
+            if self.cycle is not None and not self.cycle.response_complete:
+                if self._timer is not None:
+                    self._timer.cancel()
+                self._timer, self._waited_bytes = None, 0
+            elif self._waited_bytes > _HEADER_BYTES + unread:
+                self.transport.close()
+            elif self._timer is None:
+                self._timer = self.loop.call_later(
+                    limits.request_timeout_seconds, self.transport.close
+                )
 
     return Impatient
 
@@ -54,8 +65,9 @@ class Listener:
         self._desk, self._socket = desk, listening
         config = uvicorn.Config(
             build_app(desk, address.token),
-            http=_protocol(desk.limits.request_timeout_seconds),
+            http=_protocol(desk.limits),
             ws="none",
+            interface="asgi3",
             lifespan="off",
             log_config=None,
             log_level="error",

@@ -30,6 +30,7 @@ class ServerTrainer(Trainer):
 
     _listener: Listener
     _has_drained = False
+    _steps_its_envs = False
     _staged: tuple[int, int] | None = None  # the steps and the serial of the last tree made
 
     def _make_source(self) -> Source:
