@@ -7,9 +7,6 @@ from pathlib import Path
 import gymnasium as gym
 import pytest
 import torch
-
-import backstory
-from backstory.errors import BackstoryWarning
 from training.run_toys import (
     ALGOS,
     Leaky,
@@ -22,6 +19,9 @@ from training.run_toys import (
     timeless,
     train,
 )
+
+import backstory
+from backstory.errors import BackstoryWarning
 
 N = 160
 WHOLE = {"batch_mode": "complete_episodes"}

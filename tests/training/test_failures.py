@@ -10,10 +10,6 @@ from functools import partial
 
 import pytest
 import torch
-
-import backstory
-from backstory.errors import BackstoryWarning, RunError
-from backstory.training import signals
 from training.run_toys import (
     Leaky,
     Walk,
@@ -27,6 +23,10 @@ from training.run_toys import (
     small,
     train,
 )
+
+import backstory
+from backstory.errors import BackstoryWarning, RunError
+from backstory.training import signals
 
 
 def env_that(action, at_step):
@@ -60,6 +60,22 @@ def test_an_env_that_crashes_loses_only_its_round(algo, tmp_path):
     with pytest.warns(BackstoryWarning, match="could not be restored"):
         resume(tmp_path, env=Walk, max_steps=160)
     assert [r["env_steps"] for r in lines(tmp_path / "metrics.jsonl")] == [32, 64, 96, 128, 160]
+
+
+@pytest.mark.parametrize("num_envs", [4, 3])
+def test_a_resume_after_a_crash_repeats_no_seed(num_envs, tmp_path):
+    seeds = []
+
+    class Noting(Walk):
+        def reset(self, *, seed=None, options=None):
+            seeds.append(seed)
+            return super().reset(seed=seed)
+
+    with pytest.raises(RunError, match="no luck"):
+        train(small(env=partial(Noting, 5, at_call(50, crash)), max_steps=96), tmp_path)
+    with pytest.warns(BackstoryWarning, match="could not be restored"):
+        resume(tmp_path, env=partial(Noting, 5), num_envs=num_envs)
+    assert len(set(seeds)) == len(seeds) > 20
 
 
 def test_a_full_disk_does_not_hide_the_envs_error(tmp_path, monkeypatch):

@@ -10,11 +10,11 @@ import warnings
 from pathlib import Path
 
 import pytest
+from training.run_toys import checkpoint_steps, differences, lines, python, small, timeless, train
 
 import backstory
 from backstory.errors import BackstoryWarning
 from backstory.training.run_folder import open_checkpoint
-from training.run_toys import checkpoint_steps, differences, lines, python, small, timeless, train
 
 SETTINGS = small("r2d2", checkpoint_steps=32, keep_checkpoints=1, trace=True)
 

@@ -15,11 +15,11 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
+from training.run_toys import crash, lines, resume, small, train
 
 import backstory
 from backstory.errors import BackstoryWarning, InputError
 from backstory.training.loggers import background, tensorboard, visdom
-from training.run_toys import crash, lines, resume, small, train
 
 
 def curve(run, name):
@@ -46,6 +46,15 @@ def test_tensorboard_reads_every_figure_and_forgets_what_a_crash_took_back(tmp_p
     for name in names:
         expected = [(step, pytest.approx(value, rel=1e-6)) for step, value in curve(tmp_path, name)]
         assert [(event.step, event.value) for event in events.Scalars(name)] == expected
+
+
+def test_a_trainer_that_is_dropped_unclosed_still_logs_and_frees_its_folder(tmp_path):
+    pytest.importorskip("tensorboard")
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", ResourceWarning)
+        backstory.Trainer(small(loggers="tensorboard", trace=True, max_steps=32), tmp_path).run()
+    assert len(list((tmp_path / "tensorboard").iterdir())) == 1
+    resume(tmp_path)
 
 
 def test_a_missing_extra_is_refused_before_anything_starts(tmp_path, monkeypatch):

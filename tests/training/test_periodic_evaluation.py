@@ -3,11 +3,11 @@
 import gymnasium as gym
 import numpy as np
 import pytest
+from training.run_toys import ALGOS, Leaky, Walk, differences, lines, resume, small, train
 
 import backstory
 from backstory.errors import BackstoryWarning, InputError
 from backstory.training.run_folder import open_checkpoint
-from training.run_toys import ALGOS, Leaky, Walk, differences, lines, resume, small, train
 
 
 class Global(Walk):

@@ -7,11 +7,6 @@ import warnings
 import gymnasium as gym
 import pytest
 import torch
-
-import backstory
-from backstory.errors import BackstoryWarning, InputError
-from backstory.training import checkpoint
-from backstory.training.run_folder import open_checkpoint
 from training.run_toys import (
     Leaky,
     Walk,
@@ -22,6 +17,11 @@ from training.run_toys import (
     snapshot,
     train,
 )
+
+import backstory
+from backstory.errors import BackstoryWarning, InputError
+from backstory.training import checkpoint
+from backstory.training.run_folder import open_checkpoint
 
 
 @pytest.fixture(autouse=True)
@@ -112,6 +112,20 @@ def test_another_action_space_or_class_is_named(tmp_path):
         backstory.Trainer.resume(tmp_path, env=Three, memory=Leaky)
     with pytest.raises(InputError, match=r"model differs.*\(6,\).*\(7,\)"):
         backstory.load(tmp_path, memory=lambda size: Leaky(size, 7))
+
+
+@pytest.mark.parametrize(
+    ("own", "changes"),
+    [
+        ({"algo": "r2d2"}, {"rescale_values": False}),
+        ({"algo": "dqn"}, {"priority_exponent": 0.5}),
+        ({"batch_mode": "complete_episodes"}, {"max_lag_versions": 1}),
+    ],
+)
+def test_what_gave_the_saved_data_its_meaning_cannot_change(own, changes, tmp_path):
+    train(small(**own, max_steps=32), tmp_path)
+    with pytest.raises(InputError, match=f"the run has .*{next(iter(changes))}"):
+        backstory.Trainer.resume(tmp_path, **changes)
 
 
 def test_a_newer_format_is_named_and_nothing_is_written(run, monkeypatch):

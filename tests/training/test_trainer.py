@@ -7,9 +7,6 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch
-
-import backstory
-from backstory.errors import InputError
 from training.run_toys import (
     ALGOS,
     TIMES,
@@ -21,6 +18,9 @@ from training.run_toys import (
     snapshot,
     train,
 )
+
+import backstory
+from backstory.errors import InputError
 
 COUNTERS = {
     *("iteration", "env_steps", "episodes", "updates", "trained_steps", "target_updates"),

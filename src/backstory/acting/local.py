@@ -82,7 +82,10 @@ class LocalSource:
 
     def restore(self, saved: Tree) -> bool:
         """Go on with the episodes that `state` gave, if the envs can."""
-        if saved["envs"] is None or not same_recipe(saved["recipe"], self._recipe):
+        if saved["envs"] is None:
+            return False
+        if not same_recipe(saved["recipe"], self._recipe):
+            self._envs.restore({"seeds": saved["envs"]["seeds"]})
             return False
         self._actor.restore(saved["actor"])
         observation = self._envs.restore(saved["envs"])
@@ -154,11 +157,13 @@ class LocalSource:
             self._actor.begin(running, self._envs.reset(running))
 
     def state(self) -> Tree:
+        envs = self._envs.state()
         return {
             "recipe": self._recipe,
             "next_episode": self._actor.next_episode,
             "actor": self._actor.state(),
-            "envs": self._envs.state() if self._between_rounds else None,
+            # Episodes that were broken off are lost, but their seeds must not be used again.
+            "envs": envs if self._between_rounds else {"seeds": envs["seeds"]},
         }
 
     def close(self) -> None:

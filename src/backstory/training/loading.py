@@ -24,7 +24,10 @@ MODEL_OBJECTS = ("encoder", "memory", "memory_kwargs")
 ENV_OBJECTS = ("env", "env_kwargs")
 
 # What a checkpoint holds was shaped by the groups MODEL and SEQUENCES, and by these,
-_ALSO_FIXED = {"algo", "ignore_keys", "replay_steps", "burn_in", "n_step", "start_state", "dueling"}
+_ALSO_FIXED = {
+    *("algo", "ignore_keys", "dueling", "rescale_values"),
+    *("replay_steps", "burn_in", "n_step", "start_state", "priority_exponent"),
+}
 # but not by these.
 _FREE = {"rollout_len", "reset_each_round", "max_held_len", "clip_reward"}
 
@@ -61,6 +64,13 @@ def open_for_resume(
             f"the run names ray_address = {settings.ray_address!r}, and a cluster can run code "
             "here. Name it yourself (ray_address=... or --ray-address), or allow it "
             "with trust=True (--trust)."
+        )
+    lag = "max_lag_versions"
+    newly_limited = saved["settings"].get(lag) is None and getattr(settings, lag, None)
+    if newly_limited and settings.batch_mode == "complete_episodes":
+        raise InputError(
+            f"the run has no {lag}, and with complete_episodes it can only change to 0: "
+            "the held episodes lack the memory states that a later start would need"
         )
     _warn_if_rate_is_spent(settings, saved["progress"]["env_steps"])
     # A file that `Trainer.save` wrote knows nothing of a folder, wherever it lies.

@@ -1,11 +1,13 @@
 """Where a run's results go: its folder, if it has one, and its loggers."""
 
+import weakref
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
+from backstory.algorithms.learner import Counters
 from backstory.data.steps import Episode
-from backstory.data.types import Tree
+from backstory.data.types import Array, Tree
 from backstory.errors import InputError
 from backstory.settings import Settings
 from backstory.training.loggers.background import Background
@@ -50,7 +52,14 @@ class Outputs:
         for name, opener in self._openers.items():
             logger = opener(self.folder.path.resolve() if self.folder else None, progress.env_steps)
             self._loggers.append(Background(name, logger))
-            resources.callback(self._loggers[-1].close)
+            # The last reports also arrive if a script ends without closing its trainer.
+            resources.callback(weakref.finalize(self, self._loggers[-1].close))
+
+    def tracer(self, progress: Progress, counters: Counters) -> Callable[[Array], None]:
+        """For `Learner.trace`, which is called before the update and its iteration are counted."""
+        folder = self.folder
+        assert folder is not None
+        return lambda rows: folder.write_trace(progress.iteration + 1, counters.updates + 1, rows)
 
     def write_episodes(self, episodes: Sequence[Episode], seconds: float) -> None:
         """Note finished episodes."""

@@ -15,7 +15,7 @@ from backstory.acting.source import Source
 from backstory.algorithms.catalogue import LEARNERS
 from backstory.algorithms.learner import Moment
 from backstory.algorithms.optimizer import BadGradientError
-from backstory.data.types import Array, Tree
+from backstory.data.types import Tree
 from backstory.errors import InputError, RunError, warn
 from backstory.policy.devices import choose_device
 from backstory.policy.policy import Policy
@@ -46,6 +46,7 @@ class Trainer:
     """
 
     _steps_its_envs = True
+    _closed = _unwinding = _half_learned = _takes_signals = _warned_of_gap = False
 
     def __init__(
         self, settings: Settings, out: str | Path | None = None, callbacks: Iterable[Callback] = ()
@@ -190,20 +191,21 @@ class Trainer:
 
         After an env has failed, that is everything up to the last completed round of collection.
         """
-        self.__exit__(None)
+        if self._closed:
+            return
+        self._closed = True
+        with self._resources:
+            if self._unwinding:
+                self._save_after_error()
+            elif not self._half_learned:
+                self._outputs.save(self._progress, self._tree)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, error: object, *_: object) -> None:
-        if self._closed:
-            return
-        self._closed = True
-        with self._resources:
-            if error is not None:
-                self._save_after_error()
-            elif not self._half_learned:
-                self._outputs.save(self._progress, self._tree)
+        self._unwinding = error is not None
+        self.close()
 
     def _open(
         self,
@@ -215,8 +217,8 @@ class Trainer:
     ) -> None:
         if not isinstance(settings, Settings):
             raise InputError(f"settings should be such as backstory.PPO(...), not {settings!r}")
-        self._callbacks = list(callbacks) if isinstance(callbacks, Iterable) else [None]
-        if not all(map(callable, self._callbacks)):
+        self._callbacks = list(callbacks) if isinstance(callbacks, Iterable) else []
+        if not (isinstance(callbacks, Iterable) and all(map(callable, self._callbacks))):
             raise InputError("callbacks should be a list of functions of (trainer, report)")
         require_own_envs(settings)
         position = saved["folder"] if saved and own_folder else None
@@ -226,7 +228,6 @@ class Trainer:
         self._progress = Progress.from_tree(saved["progress"]) if saved else Progress()
         self._report: Report = MappingProxyType(saved["report"] if saved else {})
         self._stop_request: str | None = None
-        self._closed = self._half_learned = self._warned_of_gap = self._takes_signals = False
         self._torch = TorchScope(settings.seed, settings.threads)
 
         # The run folder comes last, so that bad input leaves nothing behind.
@@ -237,7 +238,7 @@ class Trainer:
         self._folder = self._outputs.folder
         self.out = self._folder.path if self._folder else None
         if settings.trace:
-            self._learner.trace = self._trace
+            self._learner.trace = self._outputs.tracer(self._progress, self._learner.counters)
 
     def _make_source(self) -> Source:
         return open_source(self.settings)
@@ -264,11 +265,6 @@ class Trainer:
         source.publish(self._progress.version, self._progress.env_steps)
         if saved:
             torch.set_rng_state(torch.tensor(saved["torch_random"]))
-
-    def _trace(self, sequences: Array) -> None:
-        assert self._folder is not None
-        update, iteration = self._learner.counters.updates + 1, self._progress.iteration + 1
-        self._folder.write_trace(iteration, update, sequences)
 
     def _tree(self) -> Tree:
         self._require_consistent()

@@ -43,6 +43,8 @@ class Background:
     def close(self) -> None:
         """Give the logger a few seconds for the last reports."""
         self._closing.set()
+        if threading.current_thread() is self._thread:  # The garbage collector runs anywhere.
+            return
         self._thread.join(CLOSE_SECONDS)
         if self._thread.is_alive():
             self._trouble = f"did not finish within {CLOSE_SECONDS:g} s"
