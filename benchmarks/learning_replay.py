@@ -3,7 +3,7 @@
     python benchmarks/learning_replay.py [TASK]... [--seeds 0 1 2] [--to-the-end]
 
 Every 10,000 steps the greedy policy plays 10 episodes. If they reach the mark it plays 100 others,
-and if those do too the run has passed and stops. Each finished run is written to the results at once.
+and if those do too the run has passed and stops. Results are written after each run.
 """
 
 import argparse

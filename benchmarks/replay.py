@@ -45,25 +45,32 @@ def interleaved(tasks, repeats):
 
 
 def dqn():
-    """Env steps a second on Gymnasium's CartPole-v1, at SB3's default sizes and with 8 envs."""
+    """Env steps a second on Gymnasium's CartPole-v1, with the same settings on both sides."""
     from stable_baselines3 import DQN
     from stable_baselines3.common.env_util import make_vec_env
 
+    # Envs, steps of each in a round, updates after it, their size, and the network's width.
+    cases = {
+        "SB3's defaults": (1, 4, 1, 32, 64),
+        "an update a step": (1, 1, 1, 32, 64),
+        "8 envs": (8, 1, 1, 32, 64),
+        "256 steps, then 128 updates": (1, 256, 128, 64, 256),
+    }
     figures = {}
-    for name, envs, rollout_len in (("1 env x 4 steps", 1, 4), ("8 envs x 1 step", 8, 1)):
-        steps = 250 * envs * rollout_len
+    for name, (envs, rollout_len, updates, batch, width) in cases.items():
+        steps = 128 // updates * envs * rollout_len
         theirs = DQN(
             "MlpPolicy", make_vec_env("CartPole-v1", envs, seed=0), learning_rate=1e-4,
-            buffer_size=100_000, learning_starts=500, batch_size=32, train_freq=rollout_len,
-            gradient_steps=1, target_update_interval=500, exploration_initial_eps=0.05,
-            exploration_final_eps=0.05, policy_kwargs={"net_arch": [64, 64]}, device="cpu", seed=0,
+            buffer_size=100_000, learning_starts=100, batch_size=batch, train_freq=rollout_len,
+            gradient_steps=updates, target_update_interval=500, exploration_initial_eps=0.05,
+            exploration_final_eps=0.05, policy_kwargs={"net_arch": [width] * 2}, device="cpu",
         )  # fmt: skip
         settings = backstory.DQN(
             env="CartPole-v1", num_envs=envs, rollout_len=rollout_len, lr=1e-4,
-            replay_steps=100_000, warmup_steps=500, batch_sequences=32, updates_per_round=1,
-            target_update_steps=500, epsilon_start=0.05, epsilon_end=0.05, encoder=(64, 64),
-            activation="relu", head_layers=(), n_step=1, double_q=False, dueling=False,
-            normalize_obs=False, report_steps=steps, device="cpu",
+            replay_steps=100_000, warmup_steps=100, batch_sequences=batch,
+            updates_per_round=updates, target_update_steps=500, epsilon_start=0.05,
+            epsilon_end=0.05, encoder=(width, width), n_step=1, double_q=False, dueling=False,
+            report_steps=steps, device="cpu",
         )  # fmt: skip
         with backstory.Trainer(settings) as ours:
             tasks = {

@@ -395,3 +395,17 @@ def test_a_resume_that_loses_the_envs_readies_the_open_episodes_last_steps(tmp_p
     with resumed:
         windows = resumed._learner.replay.everything()
     assert windows.trained.sum() == 42 and not windows.terminated.any()
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("memory", ["none", "lstm", "attention", Elman])
+@pytest.mark.parametrize("kind", KINDS)
+def test_cuda_learns_as_the_cpu_does(kind, memory):
+    algorithm, actions = KINDS[kind]
+    env, reports = noise(None if actions else MASKED, actions), []
+    for device in ("cpu", "cuda"):
+        given = settings(algorithm, env, memory=memory, device=device, lr=1e-5, report_steps=28)
+        with backstory.Trainer(given) as trainer:
+            reports.append(trainer.step())
+    assert reports[1]["actor_learner_gap"] < 1e-4
+    assert reports[1]["value_loss"] == pytest.approx(reports[0]["value_loss"], rel=0.02)

@@ -85,6 +85,8 @@ class Actor:
     def sync(self, version: int, env_steps: int) -> None:
         """Say that the policy now has the weights of `version`, and how far training has come."""
         self._version, self._env_steps = version, env_steps
+        if not self._state:
+            return
         # A learned initial state changes with the weights, also for episodes yet to take a step.
         self._initial = self._policy.network.initial_host_state(1)
         for part, initial in zip(self._state, self._initial, strict=True):

@@ -15,6 +15,8 @@ from backstory.policy.compiled import Compiled
 from backstory.policy.policy import Policy
 from backstory.settings import DQN
 
+_SUMMED_AT_ONCE = 64
+
 
 def dqn_learner(settings: DQN, policy: Policy, round_steps: int, exact_rounds: bool) -> DqnLearner:
     """The compiled learner where the network allows it, and otherwise its twin in torch."""
@@ -30,7 +32,7 @@ class CompiledDqnLearner(DqnLearner):
         online, target = self._online.as_one_pass(), self._target.module.as_one_pass()
         assert online is not None and target is not None
         self._passes = online, target
-        self._sums, self._summed = np.zeros(2), 0
+        self._unreported: list[tuple[Array, Array]] = []
 
     def _update(self, windows: Windows, lr: float) -> Array:
         online, target = self._passes
@@ -59,7 +61,7 @@ class CompiledDqnLearner(DqnLearner):
             targets = rescale(returns.rewards + returns.discounts * unscale(value))
         else:
             targets = returns.rewards + returns.discounts * value
-        actions = windows.outputs["action"][windows.steps, 0].astype(np.int64)
+        actions = windows.outputs["action"].take(windows.steps).astype(np.int64)
         taken = self._head.q(self._named(now))[steps, actions]
         errors: Array = taken - targets
 
@@ -70,11 +72,12 @@ class CompiledDqnLearner(DqnLearner):
         gradients[0][steps, actions] = slopes
         if s.dueling:
             gradients[1][steps, 0] = slopes
-            gradients[0] -= gradients[1] / gradients[0].shape[1]
+            gradients[0] -= gradients[1] / self._policy.actions.options
         self._optimizer.apply_arrays(backward(gradients), lr)
 
-        self._sums += errors @ errors, taken.sum()
-        self._summed += count
+        self._unreported.append((errors, taken))
+        if len(self._unreported) == _SUMMED_AT_ONCE:
+            self._sum_figures()
         return errors
 
     def _named(self, outputs: list[Array]) -> Columns:
@@ -88,11 +91,15 @@ class CompiledDqnLearner(DqnLearner):
         x = self._policy.normalizer.vector(windows.inputs_at(windows.burn_in_rows))
         return [_advanced(network, x, windows.burn_in, start) for network in self._passes]
 
+    def _sum_figures(self) -> None:
+        parts = zip(*self._unreported, strict=True)
+        errors, taken = (torch.from_numpy(np.concatenate(part)) for part in parts)
+        self._means.add({"value_loss": errors.dot(errors), "q_mean": taken.sum()}, len(errors))
+        self._unreported = []
+
     def report(self) -> dict[str, float | None]:
-        if self._summed:
-            value_loss, q_mean = torch.tensor(self._sums)
-            self._means.add({"value_loss": value_loss, "q_mean": q_mean}, self._summed)
-            self._sums, self._summed = np.zeros(2), 0
+        if self._unreported:
+            self._sum_figures()
         return super().report()
 
 

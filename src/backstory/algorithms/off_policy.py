@@ -5,7 +5,7 @@ import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import asdict
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 import torch
@@ -85,7 +85,7 @@ class ReplayLearner(ABC):
     """A subclass supplies the loss of each trained step, and the networks that trail its own."""
 
     rounds = 1
-    _followers: list[Follower[torch.nn.Module]]
+    _followers: list[Follower[Any]]
     _means: Means
 
     def __init__(

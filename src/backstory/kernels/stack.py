@@ -1,7 +1,7 @@
 """Runs compiled layers over ragged sequences, which it splits between threads."""
 
 from collections.abc import Sequence
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -61,7 +61,6 @@ class Stack:
         self._recurrent = [i for i, layer in enumerate(self._layers) if layer.state_parts]
         self._work = sum(affine.size for layer in self._layers for affine in layer.affines)
         self._idle: list[Share] = []
-        self._single_steps: tuple[tuple[int, int], list[tuple[Array, Array, Array]]] = ((0, 0), [])
 
     def load(self, parameters: Sequence[Array]) -> None:
         """Take the parameters of every layer, in order."""
@@ -82,7 +81,9 @@ class Stack:
         outputs = [np.empty((len(x), size), np.float32) for size in self._sizes]
         final = tuple(map(np.empty_like, state))
         shares = [self._share(*layout) for layout in self._layouts(len(x), lengths, threads)]
-        if shares:
+        if len(shares) == 1:
+            self._forward(shares[0], x, state, outputs, final, record)
+        elif shares:
             together([partial(self._forward, s, x, state, outputs, final, record) for s in shares])
         if not record:
             self._idle += reversed(shares)
@@ -129,12 +130,7 @@ class Stack:
             order = np.argsort(-lengths, kind="stable")
             shares = [order[part::parts].copy() for part in range(parts)]
             return [(share, *_time_major(lengths, share)) for share in shares]
-        key, layouts = self._single_steps
-        if key != (steps, parts):
-            shares = np.array_split(np.arange(steps), parts) if parts else []
-            layouts = [(share, share, np.array([len(share)])) for share in shares]
-            self._single_steps = ((steps, parts), layouts)
-        return layouts
+        return _single_steps(steps, parts)
 
     def _share(self, sequences: Array, rows: Array, alive: Array) -> Share:
         try:
@@ -185,6 +181,13 @@ class Stack:
             )
         if dx is not None:
             _scatter(share.dx, share.rows, dx, 0, self._width)
+
+
+@lru_cache(maxsize=16)
+def _single_steps(steps: int, parts: int) -> list[tuple[Array, Array, Array]]:
+    """The layouts of sequences of one step. Acting and learning ask for a few sizes in turn."""
+    shares = np.array_split(np.arange(steps), parts) if parts else []
+    return [(share, share, np.array([len(share)])) for share in shares]
 
 
 @kernel

@@ -114,11 +114,14 @@ class OffPolicy(Settings):
 
 
 class DQN(OffPolicy):
-    """Deep Q-learning (Mnih et al. 2015). With a memory, `seq_len` defaults to 16."""
+    """Deep Q-learning (Mnih et al. 2015).
+
+    With a memory, `seq_len` defaults to 16. With a `seq_len` above 1, `batch_sequences` does to 32.
+    """
 
     algo: ClassVar[str] = "dqn"
 
-    n_step: Size = setting(3, Q_LEARNING, "Rewards in a target before it bootstraps.")
+    n_step: Size = setting(5, Q_LEARNING, "Rewards in a target before it bootstraps.")
     double_q: Switch = setting(
         True, Q_LEARNING, "The online network picks the action that the target network values."
     )
@@ -131,18 +134,19 @@ class DQN(OffPolicy):
     epsilon_start: Fraction = setting(1.0, Q_LEARNING, "First chance of a random action.")
     epsilon_end: Fraction = setting(0.02, Q_LEARNING, "Last chance of a random action.")
     epsilon_decay_steps: Size = setting(
-        20_000, Q_LEARNING, "Steps of the linear fall from epsilon_start to epsilon_end."
+        10_000, Q_LEARNING, "Steps of the linear fall from epsilon_start to epsilon_end."
     )
     epsilon_spread: NonNegative = setting(
         0.0, Q_LEARNING, "Env i of N explores with epsilon ** (1 + this * i / (N - 1))."
     )
 
     num_envs: Size = 8
-    rollout_len: Size = 1
+    rollout_len: Size = 2
     encoder: EncoderChoice = (64, 64)
     activation: Activation = "relu"
     memory: MemoryChoice = "none"
     seq_len: SequenceLength = 1
+    batch_sequences: Size = 128
     normalize_obs: Switch = False
     normalize_reward: Switch = False
     max_grad_norm: Positive | None = 10.0
@@ -158,6 +162,8 @@ class DQN(OffPolicy):
 
     def _complete(self) -> None:
         super()._complete()
+        if "batch_sequences" not in self.model_fields_set and self.seq_len != 1:
+            self.__dict__["batch_sequences"] = 32
         if self.target_update_rate == 0:
             raise InputError("target_update_rate = 0 would never move the target network")
         falls = self.epsilon_start != self.epsilon_end
@@ -177,8 +183,8 @@ class R2D2(DQN):
     head_layers: Layers = (64,)
     normalize_obs: Switch = True
     seq_len: SequenceLength = 16
+    batch_sequences: Size = 32
     priority_exponent: NonNegative = 0.9
-    n_step: Size = 5
     rescale_values: Switch = True
     target_update_steps: Size = 2_000
     epsilon_start: Fraction = 0.4
@@ -194,7 +200,7 @@ class ACER(OffPolicy, ActorCritic):
     updates_per_round: Count = setting(
         4, REPLAY, "The replay ratio: replayed updates after each round's on-policy one."
     )
-    entropy_coef: NonNegative = setting(0.01, ACER_ONLY, "Weight of the entropy bonus.")
+    entropy_coef: NonNegative = setting(0.001, ACER_ONLY, "Weight of the entropy bonus.")
     value_coef: NonNegative = setting(0.5, ACER_ONLY, "Weight of the critic's loss.")
     clip_importance: Positive = setting(
         10.0, ACER_ONLY, "Importance weights are cut here; the bias correction adds the rest."
@@ -209,6 +215,7 @@ class ACER(OffPolicy, ActorCritic):
     rollout_len: Size = 20
     seq_len: SequenceLength = 20
     batch_sequences: Size = 16
+    head_layers: Layers = (64,)
     max_grad_norm: Positive | None = 10.0
 
     def _complete(self) -> None:

@@ -89,7 +89,7 @@ class CompressedColumn:
     def write(self, rows: Array, values: Array) -> None:
         values = np.ascontiguousarray(values, self._field.dtype).reshape(len(rows), -1)
         if self._end == 0:
-            self._dictionary.flat = values[0]
+            self._dictionary.flat[:] = values[0]
         for row, value in zip(rows.tolist(), values, strict=True):
             block = lz4.block.compress(value, store_size=False, dict=self._dictionary)
             chunk, start = divmod(self._end, self._chunk_bytes)

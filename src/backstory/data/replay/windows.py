@@ -9,6 +9,7 @@ import numpy as np
 from backstory.data.ragged import positions, ranges, starts_of
 from backstory.data.steps import Steps
 from backstory.data.types import Array, Columns, HostState
+from backstory.kernels.jit import kernel
 
 
 @dataclass(frozen=True)
@@ -52,11 +53,22 @@ class Windows:
     @cached_property
     def steps(self) -> Array:
         """[N] the places in `rows` of the trained steps."""
-        return ranges(self.firsts, self.trained)
+        return _leading(self.lengths, self.trained)
 
     def traced(self) -> Array:
         """[S, 5] the windows as `Learner.trace` gets them, if their steps went `with_places`."""
         return np.column_stack([self.outputs["place"][self.firsts], self.trained, self.burn_in])
+
+
+@kernel
+def _leading(lengths: Array, counts: Array) -> Array:
+    places = np.empty(counts.sum(), np.int64)
+    first = filled = 0
+    for run in range(len(lengths)):
+        for offset in range(counts[run]):
+            places[filled + offset] = first + offset
+        first, filled = first + lengths[run], filled + counts[run]
+    return places
 
 
 def with_places(steps: Steps) -> Steps:
