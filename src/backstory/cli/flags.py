@@ -18,7 +18,7 @@ from pydantic.fields import FieldInfo
 
 from backstory.cli.terminal import tell
 from backstory.settings import ALGORITHMS, Settings, from_mapping
-from backstory.settings.base import _SYNONYMS
+from backstory.settings.base import SYNONYMS
 from backstory.settings.sources import declarations, gather, is_source, presets
 from backstory.settings.values import is_reference
 
@@ -43,7 +43,7 @@ def _name(token: str) -> str:
 
 def flag_for_synonym(given: str) -> str | None:
     """Our flag for one that other libraries have."""
-    meant = _SYNONYMS.get(_name(given))
+    meant = SYNONYMS.get(_name(given))
     return None if meant is None else flag(meant)
 
 

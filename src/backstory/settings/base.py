@@ -3,6 +3,7 @@
 import difflib
 import json
 import reprlib
+from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, ValidationError
@@ -173,7 +174,15 @@ class Settings(BaseModel):
     def to_dict(self) -> dict[str, Any]:
         """Every setting as JSON data. A Python object is only described."""
         data = {"algo": self.algo, **dict(self)}
+        # These follow other settings, and must go on doing so when a saved file is edited.
+        for name in ("seq_stride", "clip_reward"):
+            if getattr(self.replace(**{name: None}), name) == data[name]:
+                data[name] = None
         return dict(json.loads(json.dumps(_plain(data))))
+
+    def model_copy(self, *, update: Mapping[str, Any] | None = None, deep: bool = False) -> Self:
+        """`replace`, under pydantic's name, whose own method would not validate."""
+        return self.replace(**update) if update else super().model_copy(deep=deep)
 
     @classmethod
     def _explain(cls, problem: Any) -> str:
@@ -184,8 +193,8 @@ class Settings(BaseModel):
         owners = [other.__name__ for other in ALGORITHMS.values() if name in other.model_fields]
         if owners:
             return f"{name} does not apply to {cls.__name__}; it belongs to {', '.join(owners)}"
-        nearest = difflib.get_close_matches(name.lower(), [*cls.model_fields, "algo"], 1, 0.5)
-        nearest = [_SYNONYMS[name]] if _SYNONYMS.get(name) in cls.model_fields else nearest
+        nearest = difflib.get_close_matches(name.lower(), [*cls.model_fields, "algo"], 1, 0.6)
+        nearest = [SYNONYMS[name]] if SYNONYMS.get(name) in cls.model_fields else nearest
         hint = f"; did you mean {nearest[0]}?" if nearest else ""
         return f"unknown setting {name[:80]!r}{hint}"
 
@@ -254,7 +263,7 @@ class Settings(BaseModel):
             self._fill("clip_reward", 10.0)
 
 
-_SYNONYMS = {
+SYNONYMS = {
     "learning_rate": "lr",
     "total_timesteps": "max_steps",
     "n_steps": "rollout_len",

@@ -6,6 +6,7 @@ from backstory.settings.base import MODEL, Critic, Settings
 from backstory.settings.values import (
     Count,
     Fraction,
+    Layers,
     Names,
     NonNegative,
     Positive,
@@ -55,6 +56,9 @@ class PPO(OnPolicy):
     """Proximal policy optimisation (Schulman et al. 2017)."""
 
     algo: ClassVar[str] = "ppo"
+
+    head_layers: Layers = (64,)
+    lr: NonNegative = 1.5e-3
 
     clip_ratio: Positive = setting(0.2, ON_POLICY, "How far a probability ratio may leave 1.")
     clip_value: Positive | None = setting(

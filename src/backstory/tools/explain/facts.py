@@ -66,7 +66,8 @@ def gather_facts(settings: Settings, episode_steps: int | None, iteration: int) 
         "bytes": memory_use(plan, model, max(call["rows"] for call in calls)),
     }
     warnings = advice.warnings(plan, task, model, facts, ending)
-    return {**facts, "warnings": warnings, "settings": settings.to_dict()}
+    shown = settings.to_dict() | {"seq_stride": settings.seq_stride}
+    return {**facts, "warnings": warnings, "settings": shown}
 
 
 def _estimates(

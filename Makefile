@@ -1,0 +1,36 @@
+PYTHON ?= python3
+BIN := .venv/bin
+TORCH := torch==2.13.0
+
+.PHONY: demo test lint peers lock
+
+demo: .venv/installed
+	$(BIN)/backstory train stateless-cartpole
+
+test: lint
+	$(BIN)/pytest -q $(ARGS)
+
+lint: .venv/installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# torch comes first and alone, so that nothing else pulls in another build of it.
+.venv/installed: pyproject.toml requirements-dev.lock
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install -q $(TORCH)
+	$(BIN)/pip install -q -c requirements-dev.lock -e ".[dev]"
+	touch $@
+
+# The benchmarks' other peers and envs. Sample Factory needs an old Gymnasium, so it lives apart.
+peers: .venv/installed
+	$(BIN)/pip install -q -c requirements-dev.lock -e ".[benchmarks]"
+	$(PYTHON) -m venv .venv-peers
+	.venv-peers/bin/pip install -q $(TORCH)
+	.venv-peers/bin/pip install -q sample-factory==2.1.1
+	$(PYTHON) -m venv .venv-jax
+	.venv-jax/bin/pip install -q jax==0.10.2 optax
+
+lock:
+	$(BIN)/pip freeze --exclude-editable | sed 's/+cpu$$//' > requirements-dev.lock
