@@ -40,7 +40,7 @@ class Progress:
 
     def means(self) -> dict[str, float | None]:
         """Over the last 100 episodes; `success_rate` over those whose `info` said."""
-        columns = {
+        columns: dict[str, list[float]] = {
             "return_mean": [episode.total for episode in self.recent],
             "length_mean": [episode.length for episode in self.recent],
             "success_rate": [e.success for e in self.recent if e.success is not None],

@@ -45,6 +45,9 @@ class Trainer:
         stop_reason: why `run` returned: a stop rule's name, a signal's, or what `stop` was told.
     """
 
+    stop_reason: str | None = None
+    _stop_request: str | None = None
+    _report: Report
     _steps_its_envs = True
     _closed = _unwinding = _half_learned = _takes_signals = _warned_of_gap = False
 
@@ -224,10 +227,8 @@ class Trainer:
         position = saved["folder"] if saved and own_folder else None
         self._outputs = Outputs(settings, own_folder or out, position)
         self.settings, self._schedule = settings, Schedule(settings)
-        self.stop_reason: str | None = None
         self._progress = Progress.from_tree(saved["progress"]) if saved else Progress()
-        self._report: Report = MappingProxyType(saved["report"] if saved else {})
-        self._stop_request: str | None = None
+        self._report = MappingProxyType(saved["report"] if saved else {})
         self._torch = TorchScope(settings.seed, settings.threads)
 
         # The run folder comes last, so that bad input leaves nothing behind.
