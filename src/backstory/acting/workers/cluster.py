@@ -4,6 +4,7 @@ import atexit
 import logging
 import os
 import signal
+import socket
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -16,6 +17,8 @@ from ray._private import ray_constants
 from backstory.acting.workers.private import LOOPBACK, PrivateRay
 from backstory.envs.building import cause_of
 from backstory.errors import InputError, RunError
+
+_KNOCK_SECONDS = 20
 
 
 @dataclass
@@ -72,14 +75,14 @@ def _require_same_cluster(address: str | None) -> None:
 
 
 def _connect(address: str | None, workers: int) -> ExitStack:
-    if address == "local":
-        raise InputError("ray_address names a running cluster; leave it out to start a Ray here")
     with ExitStack() as resources:
         target = address
         if address is None:
             private = PrivateRay(workers)
             resources.callback(private.close)
             target = private.address
+        else:
+            _require_listener(address)
         resources.callback(_disconnect)
         try:
             with _keeping_signals(), ExitStack() as overrides:
@@ -93,6 +96,19 @@ def _connect(address: str | None, workers: int) -> ExitStack:
             where = f"the cluster at ray_address = {address!r}" if address else "the local Ray"
             raise RunError(f"cannot join {where} ({cause_of(error)})") from None
         return resources.pop_all()
+
+
+def _require_listener(address: str) -> None:
+    """Ray itself would try a wrong address for many minutes."""
+    if address == "auto" or "://" in address:
+        return
+    host, _, port = address.rpartition(":")
+    if not (host and port.isdecimal() and 0 < int(port) < 2**16):
+        raise InputError(f"ray_address = {address!r} should be host:port or auto, or left out")
+    try:
+        socket.create_connection((host.strip("[]"), int(port)), _KNOCK_SECONDS).close()
+    except (OSError, UnicodeError) as error:
+        raise RunError(f"no Ray cluster answers at ray_address = {address!r} ({error})") from None
 
 
 def _disconnect() -> None:

@@ -51,11 +51,15 @@ class Host:
             ) from error
 
     def _failure(self, error: BaseException) -> Failure:
-        trace = "".join(traceback.format_exception(error))
+        origin = error
+        while isinstance(origin, BackstoryError) and origin.__cause__:
+            origin = origin.__cause__
+        # Backstory's own errors say all that there is to say.
+        trace = [] if isinstance(origin, BackstoryError) else traceback.format_exception(origin)
         # A worker's env function is itself a recipe, which has already said what went wrong.
         if isinstance(error.__cause__, InputError) and "cannot make" in str(error):
             error = error.__cause__
         message = str(error) if isinstance(error, BackstoryError) else cause_of(error)
         # Envs know their place in the worker. The actor ("env 5, step 2") knows that in the run.
         message = re.sub(r"^env (\d+) ", lambda m: f"env {int(m[1]) + self._first_env} ", message)
-        return Failure(isinstance(error, InputError), message, trace)
+        return Failure(isinstance(error, InputError), message, "".join(trace))

@@ -56,7 +56,7 @@ class Post:
         self._seed: int | None = None  # of the envs that the worker has open
         self._rule: StateRule | None = None
         self._has_begun = self._has_stepped = self._was_placed = False
-        self._lives = self._losses_in_a_row = 0
+        self._lives = self._losses = self._losses_in_a_row = 0
         self._loss = ""
         self.next_episode = number
         self._open: list[int] = []
@@ -131,13 +131,14 @@ class Post:
     def _lose(self, loss: LostError) -> None:
         self.kill()
         self._lives += 1
+        self._losses += 1
         self._losses_in_a_row += 1
         hint = "; if it was only slow, raise env_timeout_seconds"
         self._loss = f"worker {self._number} {loss}{hint if isinstance(loss, SilentError) else ''}"
         if (count := self._losses_in_a_row) <= (most := self._terms.max_restarts):
             warnings.warn(
                 f"{self._loss}. It is replaced, with new seeds, and its open episodes are "
-                f"truncated (restart {count} in a row, of at most {most}).",
+                f"truncated (restart {count} in a row, of at most {most}; {self._losses} in all).",
                 BackstoryWarning,
                 stacklevel=1,
             )
@@ -230,6 +231,7 @@ class Post:
         if isinstance(answer, Failure):
             kind = InputError if answer.is_bad_input else RunError
             error = kind(f"worker {self._number}: {answer.message}")
-            error.add_note(f"In the worker:\n{answer.trace}")
+            if answer.trace:
+                error.add_note(f"In worker {self._number}:\n{answer.trace}")
             raise error
         return answer

@@ -1,0 +1,106 @@
+"""The Ray that Backstory starts for a user who has set nothing up: what it reaches and leaves."""
+
+import json
+import os
+import re
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import pytest
+
+from backstory.training.run_folder import open_checkpoint
+
+pytestmark = pytest.mark.usefixtures("offline")
+
+# A namespace within the namespace, whose routable address leads nowhere. Without such an address,
+# Ray would fall back on loopback by itself.
+ROUTED = (
+    "ip link set lo up && ip address add 192.0.2.1/24 dev lo && ip route add default dev lo "
+    'src 192.0.2.1 && exec "$@"'
+)
+TRAIN = [sys.executable, "-m", "backstory", "train", "--env", "StatelessCartPole"]
+TRAIN += ["--num-workers", "1", "--num-envs", "2", "--rollout-len", "8", "--threads", "1"]
+
+
+def running_in(place):
+    """The live processes with this working folder, which all that a command starts inherit."""
+    pids = []
+    for folder in Path("/proc").glob("[0-9]*"):
+        with suppress(OSError):
+            if os.readlink(folder / "cwd") == str(place):
+                pids.append(int(folder.name))
+    return pids
+
+
+def wait_until(condition, process=None):
+    deadline = time.monotonic() + 240
+    while not condition():
+        assert time.monotonic() < deadline and (process is None or process.poll() is None)
+        time.sleep(0.1)
+
+
+@contextmanager
+def as_a_new_user(command, folder):
+    """Run in `folder`, with an empty home and none of Ray's variables."""
+    (folder / "home").mkdir()
+    variables = {name: value for name, value in os.environ.items() if not name.startswith("RAY_")}
+    process = subprocess.Popen(
+        ["unshare", "--net", "sh", "-c", ROUTED, "sh", *command],
+        cwd=folder,
+        env=variables | {"HOME": str(folder / "home")},
+        stdout=subprocess.DEVNULL,
+        start_new_session=True,
+    )
+    try:
+        yield process
+    finally:
+        for pid in running_in(folder):
+            with suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL)
+        process.wait()
+
+
+@pytest.mark.skipif(not shutil.which("strace"), reason="strace is not installed")
+def test_it_listens_on_loopback_and_reaches_nothing_else(tmp_path):
+    calls = "trace=bind,connect,sendto,sendmsg,sendmmsg"
+    strace = ["strace", "-f", "--seccomp-bpf", "-qq", "-s0", "-e", calls, "-o", "calls"]
+    command = [*strace, *TRAIN, "--max-iterations", "2", "--out", "run"]
+    with as_a_new_user(command, tmp_path) as process:
+        assert process.wait(280) == 0
+    calls = [line for line in (tmp_path / "calls").read_text().splitlines() if "AF_INET" in line]
+    loopback = re.compile(r'"(127\.0\.0\.1|::1|::ffff:127\.0\.0\.1)"')
+    assert sum("bind(" in line for line in calls) >= 4
+    assert [line for line in calls if not loopback.search(line) or "htons(53)" in line] == []
+    assert list((tmp_path / "home").iterdir()) == []
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_to_the_group_gives_a_checkpoint_and_leaves_nothing(tmp_path, number):
+    metrics = tmp_path / "run" / "metrics.jsonl"
+    with as_a_new_user([*TRAIN, "--out", "run"], tmp_path) as process:
+        wait_until(lambda: metrics.exists() and metrics.stat().st_size, process)
+        assert len(running_in(tmp_path)) > 4
+        os.killpg(process.pid, number)
+        assert process.wait(120) == 0
+        assert running_in(tmp_path) == []
+    saved, _ = open_checkpoint(tmp_path / "run")
+    last = json.loads(metrics.read_text().splitlines()[-1])
+    assert saved["progress"]["env_steps"] == last["env_steps"]
+    assert saved["source"]["workers"][0]["worker"]["envs"] is not None
+
+
+def test_it_ends_when_the_trainer_is_killed(tmp_path):
+    script = (
+        "import os, pathlib; from backstory.acting.workers.private import PrivateRay; "
+        "ray = PrivateRay(1); pathlib.Path('scratch').write_text(ray._scratch); "
+        "os.kill(os.getpid(), 9)"
+    )
+    with as_a_new_user([sys.executable, "-c", script], tmp_path) as process:
+        assert process.wait(240) == -signal.SIGKILL
+        wait_until(lambda: not running_in(tmp_path))
+    assert not Path((tmp_path / "scratch").read_text()).exists()

@@ -1,0 +1,203 @@
+"""What real workers deliver, and that a run on them repeats and resumes exactly."""
+
+import os
+import signal
+
+import gymnasium
+import numpy as np
+import pytest
+import torch
+from gymnasium import spaces
+
+import backstory
+from backstory.data.steps import Steps
+from backstory.errors import BackstoryWarning
+from backstory.training.run_folder import open_checkpoint
+
+pytestmark = pytest.mark.usefixtures("one_ray")
+
+
+class Drifting(gymnasium.Env):
+    """Episodes of 7. It shows its seed, and that seed's noise around 1,000 plus the step."""
+
+    observation_space = spaces.Box(-np.inf, np.inf, (2,), np.float64)
+    action_space = spaces.Discrete(2)
+
+    def __init__(self, pids=None, home=None):
+        assert home in (None, os.environ["HOME"])
+        if pids:
+            with open(pids, "a") as file:
+                print(os.getpid(), file=file)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.seed, self.time = seed, 0
+        return self.observe(), {}
+
+    def step(self, action):
+        self.time += 1
+        return self.observe(), float(action), False, self.time == 7, {}
+
+    def observe(self):
+        return np.array([self.seed, 1000 + self.time + 5 * self.np_random.normal()])
+
+
+class Leaky(backstory.Memory):
+    def __init__(self, input_size):
+        super().__init__()
+        self.output_size = input_size
+        self.first = torch.nn.Parameter(torch.full((input_size,), 0.5))
+
+    def initial_state(self, n):
+        return (self.first.expand(n, -1),)
+
+    def forward(self, x, state):
+        outputs = [state[0]]
+        for row in x:
+            outputs.append(0.5 * outputs[-1] + row)
+        return torch.stack(outputs[1:]), (outputs[-1],)
+
+
+def assert_same(ours, theirs, path=""):
+    if isinstance(ours, dict | list):
+        assert len(ours) == len(theirs), path
+        for key in ours if isinstance(ours, dict) else range(len(ours)):
+            assert_same(ours[key], theirs[key], f"{path}/{key}")
+    else:
+        np.testing.assert_array_equal(ours, theirs, path)
+
+
+def assert_same_runs(ours, theirs):
+    ours, theirs = open_checkpoint(ours)[0], open_checkpoint(theirs)[0]
+    for tree in (ours, theirs):
+        del tree["progress"]["seconds"]
+    for part in ("policy", "learner", "source", "progress"):
+        assert_same(ours[part], theirs[part], part)
+
+
+def go(trainer, iterations, checkpoint):
+    reports = [trainer.step() for _ in range(iterations)]
+    trainer.save(checkpoint)
+    return reports
+
+
+def test_two_workers_five_syncs(watch, monkeypatch):
+    """The env function, the id that it uses, and the memory exist only in this process."""
+    spec = gymnasium.envs.registration.EnvSpec("OnlyHere-v0", Drifting)
+    monkeypatch.setitem(gymnasium.registry, spec.id, spec)
+    home = os.environ["HOME"]
+    settings = backstory.PPO(
+        env=lambda: gymnasium.make("OnlyHere-v0", home=home, disable_env_checker=True),
+        memory=Leaky,
+        encoder=(256, 128),  # so large that the weights go through Ray's store
+        num_workers=2,
+        num_envs=4,
+        rollout_len=25,
+        seq_len=4,
+        compress=True,
+        threads=1,
+    )
+    with backstory.Trainer(settings) as trainer:
+        harvests, (moments,) = watch(trainer), trainer.policy.normalizer.observations
+        primed = moments.mean
+        reports = [trainer.step() for _ in range(5)]
+
+    assert [report["env_steps"] for report in reports] == [200, 400, 600, 800, 1000]
+    assert reports[-1]["episodes"] == 8 * (125 // 7)
+    # The weights and the statistics change each time, and the workers had both.
+    assert max(report["actor_learner_gap"] for report in reports) < 1e-5
+    for version, harvest in enumerate(harvests):
+        steps = harvest.steps
+        assert np.bincount(steps.env, steps.lengths).tolist() == [25] * 8
+        assert set(steps.outputs["version"][steps.step_rows]) == {version}
+
+    first = harvests[0].steps
+    starts = first.first_rows[np.unique(first.env, return_index=True)[1]]
+    np.testing.assert_allclose(primed, first.inputs["obs"][starts].mean(0), rtol=1e-12)
+
+    steps = Steps.concatenate([harvest.steps for harvest in harvests]).joined()
+    seen = steps.inputs["obs"][steps.step_rows]
+    assert moments.count == 1000
+    np.testing.assert_allclose(moments.mean, seen.mean(0), rtol=1e-12)
+    np.testing.assert_allclose(moments.variance, seen.var(0), rtol=1e-9)
+    assert len(steps.episode) == len(set(steps.episode)) == len(set(seen[:, 0])) == 8 * 18
+
+
+def test_runs_repeat_and_resume_bit_for_bit(tmp_path, watch):
+    settings = backstory.PPO(
+        env="StatelessCartPole",
+        num_workers=2,
+        num_envs=3,
+        rollout_len=10,
+        batch_mode="complete_episodes",
+        prev_action=True,
+        threads=1,
+    )
+    with backstory.Trainer(settings) as trainer:
+        go(trainer, 6, tmp_path / "straight")
+    with backstory.Trainer(settings.replace(compress=True)) as trainer:
+        before = watch(trainer)
+        for _ in range(3):
+            trainer.step()
+    trainer.save(tmp_path / "half")  # after the workers have gone
+    with backstory.Trainer.resume(tmp_path / "half") as trainer:
+        go(trainer, 3, tmp_path / "resumed")
+    assert_same_runs(tmp_path / "straight", tmp_path / "resumed")
+
+    used = {episode for harvest in before for episode in harvest.steps.episode}
+    for num_workers in (1, 0):
+        with pytest.warns(BackstoryWarning, match="open episodes were truncated"):
+            trainer = backstory.Trainer.resume(tmp_path / "half", num_workers=num_workers)
+        with trainer:
+            after = watch(trainer)
+            trainer.step()  # it may learn from the truncated episodes alone
+            report = trainer.step()
+        assert len(after[0].steps) == 30
+        assert min(after[0].steps.episode) > max(used)
+        assert report["env_steps"] == report["consumed_steps"] + report["pending_steps"]
+
+
+def test_r2d2_collects_while_it_learns(tmp_path, watch):
+    """It also resumes exactly, with a round under way and a worker that has been replaced."""
+    pids = tmp_path / "pids"
+    settings = backstory.R2D2(
+        env=Drifting,
+        env_kwargs={"pids": str(pids)},
+        num_workers=2,
+        num_envs=2,
+        collect_while_learning=True,
+        rollout_len=5,
+        seq_len=4,
+        burn_in=2,
+        n_step=2,
+        warmup_steps=20,
+        replay_steps=1000,
+        batch_sequences=4,
+        report_steps=0,
+        epsilon_start=0.4,
+        epsilon_end=0.4,
+        epsilon_spread=3,
+        threads=1,
+    )
+    with backstory.Trainer(settings) as trainer:
+        harvests = watch(trainer)
+        go(trainer, 1, tmp_path / "first")  # saving waits for the second round
+        os.kill(int(pids.read_text().split()[0]), signal.SIGKILL)
+        with pytest.warns(BackstoryWarning, match="died"):
+            go(trainer, 3, tmp_path / "half")
+        report = go(trainer, 3, tmp_path / "straight")[-1]
+    with backstory.Trainer.resume(tmp_path / "half", env=Drifting) as trainer:
+        go(trainer, 3, tmp_path / "resumed")
+    assert_same_runs(tmp_path / "straight", tmp_path / "resumed")
+
+    assert report["env_steps"] == report["consumed_steps"] == 140
+    assert report["updates"] > 0
+    assert [len(harvest.cut_off) for harvest in harvests] == [0, 0, 2, 0, 0, 0, 0]
+    versions = [set(h.steps.outputs["version"][h.steps.step_rows]) for h in harvests]
+    assert versions == [{0}, {0}, {1}, {2}, {3}, {4}, {5}]
+
+    # Env i of 4 explores with 0.4 ** (1 + i), so its worse action has half that chance.
+    steps = Steps.concatenate([harvest.steps for harvest in harvests])
+    chance = np.exp(steps.outputs["log_prob"][steps.step_rows])
+    expected = 0.4 ** (1 + steps.env.repeat(steps.lengths)) / 2
+    np.testing.assert_allclose(np.minimum(chance, 1 - chance), expected, atol=1e-6)
