@@ -97,6 +97,25 @@ class RunningMean(Memory):
         return total / count, (total[-1], count[-1])
 
 
+class LogSpaceScan(Memory):
+    """It computes in float32 whatever it is given, and loses digits there."""
+
+    def __init__(self, input_size):
+        super().__init__()
+        self.output_size, self.gates = H, nn.Linear(input_size, 2 * H)
+
+    def initial_state(self, n):
+        return (torch.ones(n, H),)
+
+    def forward(self, x, state):
+        gate, value = self.gates(x).float().chunk(2, -1)
+        decay = functional.pad(functional.logsigmoid(-gate).cumsum(0), (0, 0, 0, 0, 1, 0))
+        added = functional.logsigmoid(gate) + functional.logsigmoid(value)
+        terms = torch.cat([state[0].float().log()[None], added])
+        h = (decay + (terms - decay).logcumsumexp(0)).exp()[1:].to(x.dtype)
+        return h, (h[-1],)
+
+
 class CountsCalls(Lstm):
     """It keeps something on self that makes no difference."""
 
@@ -210,6 +229,11 @@ class ClosedGate(Lstm):
 class TinyOutput(Lstm):
     def finish(self, y):
         return 1e-9 * (y + y.mean(1, keepdim=True))
+
+
+class FaintLeak(Lstm):
+    def finish(self, y):
+        return y + 1e-6 * y.flip(0)
 
 
 class LongOnly(Lstm):

@@ -13,7 +13,7 @@ from tools import planted_models as models
 
 from backstory import ACER, DQN, PPO, R2D2
 from backstory.cli import main
-from backstory.tools.check import check_all
+from backstory.tools.check import check_all, plan
 
 SPACES = {
     "observation_space": {"type": "Box", "shape": [3]},
@@ -42,6 +42,7 @@ def found(settings, verdict="FAIL"):
         {"memory": models.TransposedBatchFirst},
         {"memory": models.Chaotic},
         {"memory": models.RunningMean},
+        {"memory": models.LogSpaceScan},
         {"memory": models.CountsCalls},
         {"memory": "none", "encoder": models.Encoder, "prev_action": True, "prev_reward": True},
     ],
@@ -76,6 +77,7 @@ def test_every_algorithm_can_be_checked(algo):
         (models.BareTensor, "initial state", "Write (h,)"),
         (models.ClosedGate, "causality", "first weights hide this"),
         (models.TinyOutput, "independence", "other sequences"),
+        (models.FaintLeak, "causality", "future"),
         (models.LongOnly, "causality", "T = 75"),
         (models.WideOnly, "independence", "S = 128"),
         (models.Positions, "stepping", "position"),
@@ -87,7 +89,9 @@ def test_every_algorithm_can_be_checked(algo):
     ],
     ids=lambda value: getattr(value, "__name__", ""),
 )
-def test_a_faulty_memory_is_explained(memory, check, words):
+def test_a_faulty_memory_is_explained(memory, check, words, monkeypatch):
+    if memory is not models.LongOnly:
+        monkeypatch.setattr(plan, "_LONG", 0)  # it takes most of the time
     faults = found(PPO(**SPACES, **SMALL, memory=memory, num_envs=128))
     assert next(iter(faults)) == check
     assert words in faults[check]

@@ -58,7 +58,7 @@ class _Probes:
         self._features = features
 
     def run(self, variant: Variant, rows: Tensor) -> Tensor:
-        features = {name: values[rows].to(variant.dtype) for name, values in self._features.items()}
+        features = {name: values.to(variant.dtype)[rows] for name, values in self._features.items()}
         encoded: Tensor = variant.module(features).clone()
         return encoded
 

@@ -19,6 +19,7 @@ from backstory.tools.check.probing import (
     check_gradients,
     differ,
     first_fault,
+    redraw,
     unrepeatable,
     unusable,
     variants,
@@ -44,7 +45,9 @@ def check_memory(
 ) -> list[Finding]:
     """`make` builds the memory, for inputs of `width`. `shapes` holds each (T, S) to try."""
     sizes, plain = [_Size(*shape) for shape in shapes], Variant(make(), torch.float32)
-    fault = _initial_state_fault(plain.module, sorted({size.sequences for size in sizes}))
+    counts = sorted({size.sequences for size in sizes})
+    redraw(trained := make())
+    fault = _initial_state_fault(plain.module, counts) or _initial_state_fault(trained, counts)
     findings = [judge("initial state", fault, "Tensors [n, ...], the same for every episode.")]
     if fault:
         return findings
@@ -68,6 +71,7 @@ def check_memory(
             ("stepping", probes.stepping, "One step at a time equals a whole sequence."),
             ("splitting", probes.splitting, "A sequence may be cut anywhere."),
         ):
+            probes.advises = all_passed(findings)
             findings.append(judge(name, first_fault(tried, probe, sizes), passed))
         memory = make()
         findings.append(check_gradients(memory, partial(probes.training_pass, memory, sizes[0])))
@@ -149,6 +153,7 @@ class _Case:
 class _Probes:
     def __init__(self, width: int) -> None:
         self._width = width
+        self.advises = True  # not once an earlier failure may be the cause
 
     def _x(self, size: _Size) -> Tensor:
         return torch.randn(*size, self._width)
@@ -206,7 +211,7 @@ class _Probes:
         gap = case.gap(case.outputs(case.x, range(1, len(case.x))))
         return gap and (
             f"With {size}, one step at a time gives other outputs than a whole sequence ({gap}). "
-            f"The actor does the first and the learner the second. {_advice(variant, case)}"
+            f"The actor does the first and the learner the second.{self._advice(variant, case)}"
         )
 
     def splitting(self, variant: Variant, size: _Size) -> str | None:
@@ -220,7 +225,7 @@ class _Probes:
                 calls = " + ".join(map(str, lengths[:6])) + " + ..." * (len(lengths) > 6)
                 return (
                     f"With S = {size.sequences}, {steps} steps give other outputs as {calls} than "
-                    f"as {size.steps} + {size.steps} ({gap}). {_advice(variant, case)}"
+                    f"as {size.steps} + {size.steps} ({gap}).{self._advice(variant, case)}"
                 )
         return None
 
@@ -235,14 +240,15 @@ class _Probes:
         x = torch.cat([self._x(size), self._x(size)]).requires_grad_()
         return _run(variant, x, _start(variant, size.sequences))[0]
 
-
-def _advice(variant: Variant, case: _Case) -> str:
-    half = len(case.x) // 2
-    if not case.start:
-        return "Its state is empty: whatever it needs of earlier steps must be kept there."
-    if torch.equal(_run(variant, case.x[half:], case.start)[0], case.y[half:]):
-        return (
-            "It seems to ignore its state: start from the state that forward is given, and "
-            "return the one after the last step."
-        )
-    return "The returned state must hold all that later steps need, their position included."
+    def _advice(self, variant: Variant, case: _Case) -> str:
+        half = len(case.x) // 2
+        if not self.advises:
+            return ""
+        if not case.start:
+            return " Its state is empty: whatever it needs of earlier steps must be kept there."
+        if torch.equal(_run(variant, case.x[half:], case.start)[0], case.y[half:]):
+            return (
+                " It seems to ignore its state: start from the state that forward is given, and "
+                "return the one after the last step."
+            )
+        return " The returned state must hold all that later steps need, their position included."

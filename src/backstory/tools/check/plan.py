@@ -25,6 +25,8 @@ Section = tuple[str, list[Finding]]
 
 # Bounds on the probes, which keep a check within seconds.
 _MOST_SEQUENCES, _LONGEST, _MOST_ENCODED_VALUES = 256, 1024, 2_000_000
+# Past the block sizes and windows, such as 64, that memories tend to have.
+_LONG = 75
 
 
 def check_all(settings: Settings) -> Iterator[Section]:
@@ -107,7 +109,7 @@ def _memory_sizes(s: Settings) -> list[tuple[int, int]]:
     length = min(length, _LONGEST)
     sequences = getattr(s, "batch_sequences", None) or -(-_minibatch_steps(s) // length)
     sizes = [(5, 3), (2, 2), (3, 1), (1, 1), (1, s.num_envs), (4, 7), (length, min(sequences, 64))]
-    sizes.append((max(75, length + 3), 2))
+    sizes.append((max(_LONG, length + 3), 2))
     return list(dict.fromkeys((steps, min(count, _MOST_SEQUENCES)) for steps, count in sizes))
 
 

@@ -1,16 +1,19 @@
 """What the checks of encoders and of memories share."""
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from backstory.tools.check.findings import Finding, judge, raised
 
 # As a share of the largest output.
-_TOLERANCE = {torch.float32: 1e-4, torch.float64: 5e-6}
+_TOLERANCE = {torch.float32: 1e-4, torch.float64: 1e-7}
+_COARSE = (torch.float32, torch.float16, torch.bfloat16, torch.complex64)
 _DROPOUTS = (nn.modules.dropout._DropoutNd, nn.RReLU)
 
 
@@ -39,25 +42,43 @@ def running(variant: Variant) -> Iterator[None]:
 
 
 def variants(make: Callable[[], Any], works: Probe, sizes: list[Any]) -> list[Variant]:
-    """The module as built, and with other weights; each in float64 if it runs in that.
+    """The module as built, and with other weights; each in float64 if all of it runs in that.
 
     A gate or an output layer that starts near zero hides a fault until training has opened it.
     """
     found = []
     for redrawn in (False, True):
         for dtype in (torch.float64, torch.float32):
-            variant = Variant(make().to(dtype), dtype, redrawn)
+            variant = Variant(make().double() if dtype == torch.float64 else make(), dtype, redrawn)
             if redrawn:
-                _redraw(variant.module)
-            if first_fault([variant], works, sizes) is None:
+                redraw(variant.module)
+            if first_fault([variant], partial(_works_precisely, works), sizes) is None:
                 found.append(variant)
                 break
     return found or [Variant(make(), torch.float32)]
 
 
-def _redraw(module: nn.Module) -> None:
+class _RefuseRounding(TorchFunctionMode):
+    """Finds the `.float()` inside a module, whose rounding float64's tolerance would not allow."""
+
+    def __torch_function__(
+        self, function: Any, types: Any, arguments: Any = (), keywords: Any = None
+    ) -> Any:
+        result = function(*arguments, **(keywords or {}))
+        if torch.is_tensor(result) and result.dtype in _COARSE:
+            raise TypeError(result.dtype)
+        return result
+
+
+def _works_precisely(works: Probe, variant: Variant, size: Any) -> str | None:
+    with _RefuseRounding() if variant.dtype == torch.float64 else nullcontext():
+        return works(variant, size)
+
+
+def redraw(module: nn.Module) -> None:
+    """Give every trained parameter new values of an ordinary size."""
     for parameter in module.parameters():
-        if not parameter.requires_grad or not parameter.numel():
+        if not (parameter.requires_grad and parameter.numel() and parameter.is_floating_point()):
             continue
         if parameter.squeeze().ndim > 1:
             nn.init.normal_(parameter, 0, 0.7 / parameter[0].numel() ** 0.5)
@@ -167,7 +188,7 @@ def check_gradients(module: nn.Module, run: Callable[[], Tensor]) -> Finding:
             module.zero_grad()
             with torch.enable_grad():
                 if (y := run()).requires_grad:
-                    y.backward(torch.randn_like(y))
+                    (y * torch.randn_like(y)).sum().backward()
     except Exception as error:
         return Finding("gradients", "FAIL", f"The backward pass fails: {raised(error)}")
     gradients = {name: p.grad for name, p in module.named_parameters() if p.requires_grad}

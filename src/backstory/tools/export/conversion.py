@@ -2,9 +2,11 @@
 
 import io
 import logging
+import os
+import sys
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout, suppress
 from importlib.metadata import version
 from typing import Any
 
@@ -52,7 +54,12 @@ def by_tracing(step: Step, example: tuple[Tensor, ...]) -> Any:
         dynamo=False,
         dynamic_axes={name: {0: "batch"} for name in (*inputs, *outputs)},
     )
-    return import_extra("onnx", "onnx").load_from_string(file.getvalue())
+    model = import_extra("onnx", "onnx").load_from_string(file.getvalue())
+    # This exporter passes on the negative axes of `movedim`, which ONNX does not allow.
+    for node in model.graph.node:
+        for order in node.attribute if node.op_type == "Transpose" else ():
+            order.ints[:] = [axis % len(order.ints) for axis in order.ints]
+    return model
 
 
 def by_capture(step: Step, example: tuple[Tensor, ...]) -> Any:
@@ -66,7 +73,7 @@ def by_capture(step: Step, example: tuple[Tensor, ...]) -> Any:
         output_names=outputs,
         opset_version=OPSET,
         dynamo=True,
-        dynamic_shapes=(tuple({0: torch.export.Dim.AUTO} for _ in example),),
+        dynamic_shapes=(tuple({0: torch.export.Dim.DYNAMIC} for _ in example),),
         verbose=False,
     )
     return program.model_proto
@@ -84,13 +91,34 @@ def convert(step: Step, example: Columns, exporter: Exporter) -> bytes:
     onnx = import_extra("onnx", "onnx")
     with _silence(), torch.no_grad():
         results = [result.numpy() for result in step(*tensors())]
-        model = exporter(step, tensors())
+        with _open_lengths(step):
+            model = exporter(step, tensors())
     _declare(onnx, model.graph, step, example, dict(zip(step.outputs, results, strict=True)))
     _strip(model)
     model.producer_name, model.producer_version = "backstory", version("backstory")
     data: bytes = model.SerializeToString()
     onnx.checker.check_model(data)
     return data
+
+
+@contextmanager
+def _open_lengths(step: Step) -> Iterator[None]:
+    """Makes `len(tensor)` mean `tensor.shape[0]` in the files that define the user's classes.
+
+    Python forces a `len` to be an int, so both exporters would fix the batch size at that point.
+    """
+
+    def length(value: Any) -> Any:
+        return value.shape[0] if isinstance(value, Tensor) else len(value)
+
+    names = {kind.__module__ for module in step.modules() for kind in type(module).__mro__}
+    with ExitStack() as stack:
+        for name in names & sys.modules.keys():
+            scope = vars(sys.modules[name])
+            if name.partition(".")[0] not in ("torch", "backstory") and "len" not in scope:
+                scope["len"] = length
+                stack.callback(scope.pop, "len")
+        yield
 
 
 def _plain_names(step: Step) -> tuple[list[str], list[str]]:
@@ -136,11 +164,19 @@ def _strip(message: Any) -> None:
 @contextmanager
 def _silence() -> Iterator[None]:
     """The exporters warn of much that cannot matter once the result has been verified."""
-    level, nowhere = logging.root.manager.disable, io.StringIO()
-    logging.disable(logging.CRITICAL)
-    try:
-        with warnings.catch_warnings(), redirect_stdout(nowhere), redirect_stderr(nowhere):
-            warnings.simplefilter("ignore")
-            yield
-    finally:
-        logging.disable(level)
+    with (
+        warnings.catch_warnings(),
+        open(os.devnull, "w", encoding="utf-8") as nowhere,
+        ExitStack() as stack,
+    ):
+        warnings.simplefilter("ignore")
+        stack.callback(logging.disable, logging.root.manager.disable)
+        logging.disable(logging.CRITICAL)
+        stack.enter_context(redirect_stdout(nowhere))
+        stack.enter_context(redirect_stderr(nowhere))
+        # When tracing fails, C++ prints the whole graph to the descriptor, if there is one.
+        with suppress(OSError):
+            stack.callback(os.close, kept := os.dup(1))
+            stack.callback(os.dup2, kept, 1)
+            os.dup2(nowhere.fileno(), 1)
+        yield

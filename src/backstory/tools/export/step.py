@@ -28,6 +28,8 @@ class Step(torch.nn.Module):
         policy.network.compiled = False
         self._leaves = policy.observations.leaves
         self._initial = policy.network.initial_host_state(1)
+        if any(part.dtype.kind == "c" for part in self._initial):
+            raise InputError("ONNX has no complex arithmetic: keep the state as two real tensors")
         history = policy.history
         self._carried = [*history.stacked, *(["prev_action"] if history.prev_action else [])]
         parts = range(len(self._initial) + len(self._carried))
