@@ -148,7 +148,9 @@ class EnvCheck:
                 again = self._observations.columns(observation)
             except ValueError as error:
                 raise _BrokenError(f"{error}, {where}.") from None
-            pairs = [(name, columns[name], again[name]) for name in columns]
+            pairs: list[tuple[str, Any, Any]] = [
+                (name, columns[name], again[name]) for name in columns
+            ]
             pairs += zip(("the reward", "terminated", "truncated"), rest, now, strict=True)
             changed = (name for name, a, b in pairs if not np.array_equal(a, b, equal_nan=True))
             yield next((f"{name} differs {where}" for name in changed), None)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from copy import copy
 from typing import Any
 
 import numpy as np
@@ -45,11 +46,18 @@ def check_all(settings: Settings) -> Iterator[Section]:
             spaces = env.spaces()
         spaces[0] = ObservationSpec(spaces[0], settings.ignore_keys).space
         # Without the user's classes, whatever goes wrong here is the settings' fault.
-        Policy(settings.model_copy(update={"memory": "none", "encoder": ()}), *spaces)
+        Policy(_changed(settings, memory="none", encoder=()), *spaces)
         if env is not None:
             yield f"Env {_name(settings.env)}", env.run(settings.seed)
     with _own_torch(settings.seed):
         yield from _check_model(settings, spaces, [] if env is None else env.seen)
+
+
+def _changed(settings: Settings, **changes: Any) -> Settings:
+    """A copy that is not validated, since settings such as `burn_in` need the memory left out."""
+    changed = copy(settings)
+    vars(changed).update(changes)
+    return changed
 
 
 def _check_model(settings: Settings, spaces: list[Any], seen: list[Columns]) -> Iterator[Section]:
@@ -57,7 +65,7 @@ def _check_model(settings: Settings, spaces: list[Any], seen: list[Columns]) -> 
     encoder_title = f"Encoder {_name(settings.encoder)}" if own_encoder else "Encoder"
 
     def without_memory() -> Policy:
-        return Policy(settings.model_copy(update={"memory": "none"}), *spaces)
+        return Policy(_changed(settings, memory="none"), *spaces)
 
     try:
         policy = without_memory()
