@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from backstory.errors import InputError
-from backstory.settings.base import _SYNONYMS
+from backstory.settings.base import SYNONYMS
 from backstory.settings.catalogue import ALGORITHMS
 from backstory.settings.rllib.leftovers import KNOWN
 
@@ -39,7 +39,7 @@ def is_rllib(data: Mapping[str, Any]) -> bool:
     # Alone, `entropy_coeff` is more likely our key misspelt, and `buffer_size` another library's.
     theirs = [key for key in data if key in KNOWN or key in _GROUPS]
     return any(
-        key not in _SYNONYMS and not difflib.get_close_matches(key, ours, 1, 0.9) for key in theirs
+        key not in SYNONYMS and not difflib.get_close_matches(key, ours, 1, 0.9) for key in theirs
     )
 
 
