@@ -38,7 +38,7 @@ def _explain(error: Exception) -> str:
     if isinstance(error, BackstoryError):
         cause = error.__cause__
         trace = traceback.format_exception(cause) if cause and _is_from_user(cause) else []
-        return "".join([*trace, f"error: {error}"])
+        return "".join([*trace, *getattr(error, "__notes__", ()), f"error: {error}"])
     if isinstance(error, OSError | MemoryError) and not _is_from_user(error):
         return f"error: {str(error) or 'out of memory'}"
     return "".join(traceback.format_exception(error)).rstrip()

@@ -109,7 +109,9 @@ class Settings(BaseModel):
     seq_stride: Size | None = setting(
         None, SEQUENCES, "Steps between the starts of sequences. Default: seq_len."
     )
-    compress: Switch = setting(False, SEQUENCES, "LZ4 for stored and transported observations.")
+    compress: Switch = setting(
+        False, SEQUENCES, "LZ4 for observations in a replay, or sent by workers or clients."
+    )
 
     gamma: Fraction = setting(0.99, LEARNING, "Discount.")
     lr: NonNegative = setting(1e-3, LEARNING, "Adam's learning rate.")
