@@ -10,18 +10,22 @@ import torch
 from torch import Tensor
 
 from backstory.algorithms.learner import Counters, Means, Moment
+from backstory.algorithms.minibatch import Minibatch, gather
+from backstory.algorithms.on_policy_compiled import CompiledUpdate
 from backstory.algorithms.optimizer import Adam
 from backstory.data.advantages import advantages
 from backstory.data.batches import Batcher, without_stale
-from backstory.data.ragged import ranges
 from backstory.data.sequences import Sequences, cut, deal, uses
 from backstory.data.steps import StateRule, Steps
 from backstory.data.types import Array, Tree
+from backstory.kernels.policy_gradient import Objective
 from backstory.policy.devices import take_rows, to_device
 from backstory.policy.distributions import Distribution
 from backstory.policy.heads import PolicyHead
 from backstory.policy.policy import Policy
 from backstory.settings import OnPolicy
+
+_FIGURES = ("policy_loss", "value_loss", "entropy", "kl")
 
 
 class Targets(NamedTuple):
@@ -80,16 +84,26 @@ class OnPolicyLearner(ABC):
         self._optimizer = Adam(
             policy.parameters(), settings.adam_epsilon, settings.max_grad_norm, settings.compiled
         )
+        objective = self.objective()
+        self._compiled_update = (
+            None
+            if objective is None
+            else CompiledUpdate(policy, policy.head, self._optimizer, objective)
+        )
         self._random = np.random.default_rng([settings.seed, 1])
         self.counters = Counters()
         self.trace: Callable[[Array], None] | None = None
-        self._means = Means("policy_loss", "value_loss", "entropy", "kl")
+        self._means = Means(*_FIGURES)
         self._gap: Tensor | None = None
         self._explained_variance: float | None = None
 
     @abstractmethod
     def losses(self, now: Replayed, targets: Targets) -> tuple[Tensor, Tensor]:
         """The policy's and the critic's loss at each step, both [N]."""
+
+    def objective(self) -> Objective | None:
+        """How the kernels compute the same as `losses`, if they can."""
+        return None
 
     def has_gone_far_enough(self, epoch_kl: Tensor) -> bool:
         """Whether to skip the batch's remaining epochs."""
@@ -119,44 +133,51 @@ class OnPolicyLearner(ABC):
             minibatches = deal(sequences.length, settings.minibatch_steps, shuffle)
             # One divisor for the epoch: a step weighs the same in a small minibatch as in a large.
             mean_size = len(steps) / len(minibatches)
-            epoch_kl = []
+            # The gap is measured on the first minibatch or, if nothing in it is fresh, on others.
+            if epoch == 0 and fresh.any() and not fresh[minibatches[0]].any():
+                others = np.flatnonzero(fresh)[: len(minibatches[0])]
+                minibatch = gather(steps, sequences.take(others))
+                with torch.no_grad():
+                    self._note_gap(
+                        steps, minibatch, fresh[others], self._replay(minibatch).log_prob
+                    )
+            epoch_sums = []
             for number, chosen in enumerate(minibatches):
                 own = sequences.take(chosen)
                 if self.trace is not None:
                     self.trace(trace_rows(steps, own))
-                rows, now = self._replay(steps, own)
-                if epoch == number == 0:
-                    self._measure_gap(steps, sequences, fresh, chosen, now)
-                targets = Targets(*to_device(table.take(rows, 1), now.value.device))
-                epoch_kl.append(self._update(now, targets, mean_size, moment.lr))
+                minibatch = gather(steps, own)
+                log_prob, sums = self._update(
+                    minibatch, table.take(minibatch.rows, 1), mean_size, moment.lr
+                )
+                if epoch == number == 0 and fresh[chosen].any():
+                    self._note_gap(steps, minibatch, fresh[chosen], log_prob)
+                epoch_sums.append(sums)
                 self.counters.updates += 1
-                self.counters.trained_steps += len(rows)
-            if self.has_gone_far_enough(torch.stack(epoch_kl).sum() / len(steps)):
+                self.counters.trained_steps += len(minibatch.rows)
+            figures = dict(zip(_FIGURES, torch.stack(epoch_sums).sum(0), strict=True))
+            self._means.add(figures, len(steps))
+            if self.has_gone_far_enough(figures["kl"] / len(steps)):
                 break
 
-    def _update(self, now: Replayed, targets: Targets, mean_size: float, lr: float) -> Tensor:
-        """One optimiser step. Returns the steps' summed KL from the actor's policy."""
-        settings, weight = self._settings, targets.weight
+    def _update(
+        self, minibatch: Minibatch, table: Array, mean_size: float, lr: float
+    ) -> tuple[Tensor, Tensor]:
+        """One optimiser step. Returns the log-probabilities [N] before it, and `_FIGURES`' sums."""
+        if self._compiled_update is not None and self._policy.network.runs_compiled:
+            found = self._compiled_update(minibatch, table, mean_size, lr)
+            return torch.from_numpy(found.log_prob), torch.from_numpy(found.sums)
+        settings, now = self._settings, self._replay(minibatch)
+        targets = Targets(*to_device(table, now.value.device))
         policy_loss, value_loss = self.losses(now, targets)
-        with torch.set_grad_enabled(settings.entropy_coef > 0):
-            entropy = now.distribution.entropy()
-        loss = torch.add(policy_loss, value_loss, alpha=settings.value_coef)
-        if settings.entropy_coef > 0:
-            loss = torch.add(loss, entropy, alpha=-settings.entropy_coef)
-        self._optimizer.minimize(loss.dot(weight / mean_size), lr)
+        entropy = now.distribution.entropy()
+        loss = policy_loss + settings.value_coef * value_loss - settings.entropy_coef * entropy
+        self._optimizer.minimize(loss.dot(targets.weight) / mean_size, lr)
 
         with torch.no_grad():
             log_ratio = now.log_prob - targets.log_prob
-            kl = log_ratio.expm1() - log_ratio
-            each = {
-                "policy_loss": policy_loss,
-                "value_loss": value_loss,
-                "entropy": entropy,
-                "kl": kl,
-            }
-            sums = {name: values.dot(weight) for name, values in each.items()}
-        self._means.add(sums, mean_size)
-        return sums["kl"]
+            figures = torch.stack([policy_loss, value_loss, entropy, log_ratio.expm1() - log_ratio])
+            return now.log_prob.detach(), figures @ targets.weight
 
     def _table(self, steps: Steps, sequences: Sequences) -> Array:
         """[5, R] the fields of `Targets`, for every row."""
@@ -177,36 +198,21 @@ class OnPolicyLearner(ABC):
         columns = [steps.outputs["log_prob"], value, advantage, value_target, weight]
         return np.array(columns, np.float32)
 
-    def _replay(self, steps: Steps, sequences: Sequences) -> tuple[Array, Replayed]:
-        """Unroll sequences from their stored states: their rows, and the result."""
+    def _replay(self, minibatch: Minibatch) -> Replayed:
+        """Unroll the sequences from their stored states."""
         network = self._policy.network
-        first_rows = steps.first_rows[sequences.fragment] + sequences.offset
-        rows = ranges(first_rows, sequences.length)
-        at_episode_start = steps.first_step[sequences.fragment] + sequences.offset == 0
-        state = network.start_state(steps.state_at(first_rows), at_episode_start)
-        features = self._policy.features(steps.inputs_at(rows))
-        outputs, _ = network(features, sequences.length, state)
+        state = network.start_state(minibatch.state, minibatch.at_episode_start)
+        features = self._policy.features(minibatch.inputs)
+        outputs, _ = network(features, minibatch.lengths, state)
         distribution = self._head.distribution(outputs, features.get("mask"))
-        action = to_device(steps.outputs["action"].take(rows, 0), network.device)
-        return rows, Replayed(
-            distribution, distribution.log_prob(action), outputs["value"].view(-1)
-        )
+        log_prob = distribution.log_prob(to_device(minibatch.action, network.device))
+        return Replayed(distribution, log_prob, outputs["value"].view(-1))
 
-    def _measure_gap(
-        self, steps: Steps, sequences: Sequences, fresh: Array, chosen: Array, now: Replayed
-    ) -> None:
-        """On the `fresh` sequences of the first minibatch or, if it has none, on some others."""
-        if not fresh[chosen].any():
-            chosen = np.flatnonzero(fresh)[: len(chosen)]
-            if not len(chosen):
-                return
-            with torch.no_grad():
-                _, now = self._replay(steps, sequences.take(chosen))
-        own = sequences.take(chosen)
-        rows = ranges(steps.first_rows[own.fragment] + own.offset, own.length)
-        compared = np.flatnonzero(fresh[chosen].repeat(own.length))
-        recorded = to_device(steps.outputs["log_prob"][rows[compared]], now.value.device)
-        gap = (take_rows(now.log_prob.detach(), compared) - recorded).abs().max()
+    def _note_gap(self, steps: Steps, minibatch: Minibatch, fresh: Array, log_prob: Tensor) -> None:
+        """Compare with the actor's log-probabilities, on the `fresh` [S] sequences."""
+        compared = np.flatnonzero(fresh.repeat(minibatch.lengths))
+        recorded = to_device(steps.outputs["log_prob"][minibatch.rows[compared]], log_prob.device)
+        gap = (take_rows(log_prob, compared) - recorded).abs().max()
         self._gap = gap if self._gap is None else self._gap.maximum(gap)
 
     @property

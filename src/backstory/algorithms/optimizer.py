@@ -1,7 +1,7 @@
 """Adam with gradient clipping, which never lets a NaN reach the weights."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -50,8 +50,14 @@ class Adam:
 
     def minimize(self, loss: Tensor, lr: float) -> None:
         """Take one step down the gradient of `loss`."""
+        self.descend([loss], [torch.ones_like(loss)], lr)
+
+    def descend(self, outputs: Sequence[Tensor], slopes: Sequence[Tensor], lr: float) -> None:
+        """`minimize` a loss whose gradients with respect to `outputs` are `slopes`."""
         live = [p for p in self._parameters if p.requires_grad]
-        found = iter(torch.autograd.grad(loss, live, materialize_grads=True))
+        moving = [pair for pair in zip(outputs, slopes, strict=True) if pair[0].requires_grad]
+        outputs, slopes = zip(*moving, strict=True)
+        found = iter(torch.autograd.grad(outputs, live, slopes, materialize_grads=True))
         self.apply(
             [next(found) if p.requires_grad else torch.zeros_like(p) for p in self._parameters], lr
         )

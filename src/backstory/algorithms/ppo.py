@@ -1,9 +1,12 @@
 """Proximal policy optimisation (Schulman et al. 2017)."""
 
+import math
+
 import torch
 from torch import Tensor
 
 from backstory.algorithms.on_policy import OnPolicyLearner, Replayed, Targets
+from backstory.kernels.policy_gradient import Objective
 from backstory.settings import PPO
 
 
@@ -24,6 +27,10 @@ class PpoLearner(OnPolicyLearner):
             held = now.value.clamp(targets.value - clip_value, targets.value + clip_value)
             value_loss = torch.maximum(value_loss, (held - targets.value_target).square())
         return policy_loss, value_loss
+
+    def objective(self) -> Objective:
+        s = self._settings
+        return Objective(s.clip_ratio, s.clip_value or math.inf, s.value_coef, s.entropy_coef)
 
     def has_gone_far_enough(self, epoch_kl: Tensor) -> bool:
         return self._settings.max_kl is not None and float(epoch_kl) > self._settings.max_kl

@@ -101,7 +101,7 @@ class Steps:
 
     def inputs_at(self, rows: Array) -> Columns:
         """The inputs of some rows."""
-        return {name: column[rows] for name, column in self.inputs.items()}
+        return {name: column.take(rows, 0) for name, column in self.inputs.items()}
 
     def state_at(self, rows: Array) -> HostState:
         """The stored state from before each of `rows`."""
@@ -110,7 +110,7 @@ class Steps:
         index = np.searchsorted(self.state_rows, rows).clip(max=len(self.state_rows) - 1)
         if not np.array_equal(self.state_rows[index], rows):
             raise LookupError("a sequence starts where the actor stored no state")
-        return tuple(part[index] for part in self.state)
+        return tuple(part.take(index, 0) for part in self.state)
 
     def select(self, fragments: Array, skip: Array | int = 0) -> "Steps":
         """Some fragments (indices or a mask), each without its first `skip` steps."""

@@ -11,7 +11,7 @@ import numpy as np
 
 from backstory.kernels.jit import inner, kernel
 
-_HALF_LOG_TAU = 0.5 * math.log(2 * math.pi)
+HALF_LOG_TAU = 0.5 * math.log(2 * math.pi)
 
 
 @inner
@@ -74,6 +74,6 @@ def draw(scores: Any, sizes: Any, log_std: Any, noise: Any) -> Any:
             actions[i, choices + j] = mean + std * normal
             # From the stored, rounded action, which is all that the learner will have.
             normal = (actions[i, choices + j] - mean) / std
-            log_prob -= 0.5 * normal * normal + log_std[j] + _HALF_LOG_TAU
+            log_prob -= 0.5 * normal * normal + log_std[j] + HALF_LOG_TAU
         log_probs[i] = log_prob
     return actions, log_probs

@@ -1,6 +1,6 @@
 """The network: one tower of encoder, memory and heads, and a second if the critic has its own."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -38,6 +38,7 @@ class Tower(nn.Module):
         self.heads = nn.ModuleDict(heads)
         self._heads, self._width = heads, width
         self._has_front = front is not None
+        self.has_compiled_memory = isinstance(memory, Compilable)
         # Two sizes, because a state of [layers, n, ...] looks right where n equals the layers.
         self.initial_state(2)
         self.state_parts = len(self.initial_state(1))
@@ -67,7 +68,6 @@ class Tower(nn.Module):
             else:
                 before = [Compiled(width, [self.encoder], [])] if self.encoder.layers else []
                 self.passes = [*before, Compiled(memory.output_size, [], heads)]
-            self._fused = isinstance(memory, Compilable)
         return self.passes
 
     def _read(self, features: Features) -> Tensor:
@@ -96,7 +96,7 @@ class Tower(nn.Module):
             y, state = self._remember(self.encoder(x), lengths, state, final)
             return {name: head(y) for name, head in self._heads.items()}, state
         *before, last = self._compiled(x.shape[1])
-        if self._fused:
+        if self.has_compiled_memory:
             outputs, state = last.unroll(x, lengths, state)
         else:
             for encoder in before:
@@ -116,7 +116,7 @@ class Tower(nn.Module):
             x = np.ascontiguousarray(vector[:, : self._width])
         x = x if summary is None else np.concatenate([x, summary], 1)
         *before, last = self._compiled(x.shape[1])
-        if self._fused:
+        if self.has_compiled_memory:
             outputs, state = last.step(x, state)
         else:
             for encoder in before:
@@ -137,6 +137,10 @@ class Network(nn.Module):
         self._towers = list(towers)
         self.towers = nn.ModuleList(towers)
         self.compiled = compiled
+        self._all_compilable = all(
+            tower.front is None and tower.has_compiled_memory and SUMMARY not in tower.heads
+            for tower in towers
+        )
         self._probe = next(
             m for m in towers[0].heads.modules() if isinstance(m, nn.Linear)
         )._parameters
@@ -167,7 +171,7 @@ class Network(nn.Module):
         """Stored states as tensors. At an episode's start the initial state is made afresh, so
         that a learned one is current and gets its gradient."""
         state = tuple(to_device(part, self.device) for part in stored)
-        built_in = all(isinstance(tower.memory, Compilable) for tower in self._towers)
+        built_in = all(tower.has_compiled_memory for tower in self._towers)
         if built_in or not at_episode_start.any():
             return state
         rows = to_device(np.flatnonzero(at_episode_start), self.device)
@@ -207,11 +211,35 @@ class Network(nn.Module):
             outputs, after = outputs | made, after + own
         return outputs, after
 
+    @property
+    def is_all_compiled(self) -> bool:
+        """Whether the kernels can run each tower whole, from the features' vector on."""
+        return self._all_compilable and self.runs_compiled
+
     def as_one_pass(self) -> Compiled | None:
-        """The whole network, from the features' vector on, if the kernels can run all of it."""
+        """The whole network, if it is one tower and all compiled."""
         tower, *others = self._towers
-        whole = not others and tower.front is None and isinstance(tower.memory, Compilable)
-        return tower._compiled(tower._width)[0] if whole and self.runs_compiled else None
+        return tower._compiled(tower._width)[0] if self.is_all_compiled and not others else None
+
+    def differentiate(
+        self, vector: Array, lengths: Array, state: HostState
+    ) -> tuple[Columns, Callable[[Columns], dict[Tensor, Array]]]:
+        """`forward` on arrays, if all is compiled: the outputs, and a function from their
+        gradients to each parameter's."""
+        outputs: Columns = {}
+        backwards = []
+        for tower in self._towers:
+            own, state = state[: tower.state_parts], state[tower.state_parts :]
+            x = np.ascontiguousarray(vector[:, : tower._width])
+            made, backward = tower._compiled(tower._width)[0].differentiate(x, lengths, own)
+            outputs.update(zip(tower._heads, made, strict=True))
+            backwards.append((backward, tower._heads))
+
+        def all_backward(slopes: Columns) -> dict[Tensor, Array]:
+            found = (backward([slopes[name] for name in names]) for backward, names in backwards)
+            return {parameter: g for gradients in found for parameter, g in gradients.items()}
+
+        return outputs, all_backward
 
     def forget_packed_weights(self) -> None:
         """Make `step` read the weights again. Torch does not record a change made by `.data`."""
