@@ -27,6 +27,19 @@ class Corridor(gymnasium.Env):
         return self.np_random.uniform(-1, 1, 3).astype(np.float32), 1.0, self.left == 0, False, {}
 
 
+class Counting(torch.nn.Linear):
+    """An encoder that appends the shape of what it takes to `calls`."""
+
+    calls: list = []  # noqa: RUF012
+
+    def __init__(self, space):
+        super().__init__(int(np.prod(space.shape)), 5)
+
+    def forward(self, observation):
+        Counting.calls.append(list(observation.shape))
+        return super().forward(observation.flatten(1))
+
+
 class Recording(backstory.Memory):
     """Appends the shapes of x and of the state to `calls`."""
 

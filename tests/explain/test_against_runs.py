@@ -8,7 +8,7 @@ import os
 import random
 
 import pytest
-from explain_toys import Corridor, Recording
+from explain_toys import Corridor, Counting, Recording
 
 import backstory
 from backstory.data.replay.rules import WindowRule
@@ -26,7 +26,7 @@ def random_settings(algo, seed, fixed):
         "env": Corridor,
         "env_kwargs": {"length": length, "box": seed % 4 == 3 and algo in ("ppo", "acer")},
         "memory": Recording if remembers else "none",
-        "encoder": [5],
+        "encoder": Counting,
         "seed": seed,
         "threads": 1,
         "device": "cpu",
@@ -70,7 +70,7 @@ def random_settings(algo, seed, fixed):
 
 def run(settings, out):
     """Each iteration's report, each minibatch's sequences, the memory's calls, and the trainer."""
-    Recording.calls, reports = [], []
+    Recording.calls, Counting.calls, reports = [], [], []
     with backstory.Trainer(settings, out, [lambda _, report: reports.append(report)]) as trainer:
         trainer.run()
     path = out / "trace.jsonl"
@@ -119,8 +119,9 @@ def test_with_episode_steps_it_predicts_counters_trace_and_shapes(algo, seed, tm
     else:
         assert not learned or settings.env_kwargs["box"] or not said["minibatches"]
 
-    if settings.memory != "none" and learned and said["minibatches_are_exact"]:
-        shapes = [x for x, _ in calls]
+    if learned and said["minibatches_are_exact"]:
+        shapes, row = [x for x, _ in calls], said["shapes"]["inputs"]["obs"]
+        assert all([call["rows"], *row] in Counting.calls for call in said["shapes"]["calls"])
         assert all(state == [x[1], *said["shapes"]["state"][0]] for x, state in calls)
         passes = said["shapes"]["calls"]
         assert [call for call in passes if not holds_run(shapes, call["memory_x"])] == []

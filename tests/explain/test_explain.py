@@ -116,7 +116,7 @@ def test_frames_are_stored_once_and_the_device_holds_the_networks():
 
 
 def test_an_lstm_has_the_parameters_of_its_formula():
-    said = explain(PPO(env="StatelessCartPole"))
+    said = explain(PPO(env="StatelessCartPole", encoder=[64], memory_size=64, head_layers=[]))
     assert said["parameters"] == {"encoder": 192, "memory": 33_280, "heads": 195, "total": 33_667}
 
 

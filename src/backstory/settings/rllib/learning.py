@@ -106,6 +106,8 @@ def _replay(ledger: Ledger, trainer: str) -> None:
         updates = max(1, round(wanted))
         note = f"rounded from {wanted:.3g}" * (not math.isclose(updates, wanted))
         ledger.put(["training_intensity"], note, updates_per_round=updates)
+    else:
+        ledger.put([], updates_per_round=1)
     if ledger.effective("batch_mode") == "complete_episodes":
         ledger.note(
             "With complete_episodes, RLlib updates only after whole episodes. Here updates follow "
@@ -141,11 +143,11 @@ def _q_learning(ledger: Ledger, trainer: str) -> None:
     recurrent = trainer == "R2D2"
     period = ledger.read("target_network_update_freq", Count, 2500 if recurrent else 500)
     ledger.put(["target_network_update_freq"], target_update_steps=max(1, period))
-    ledger.copy("tau", "target_update_rate")
+    ledger.copy("tau", "target_update_rate", 1.0)
     ledger.copy("n_step", "n_step", 1)
-    ledger.copy("double_q", "double_q")
-    ledger.copy("dueling", "dueling")
-    ledger.copy("use_h_function", "rescale_values")
+    ledger.copy("double_q", "double_q", True)
+    ledger.copy("dueling", "dueling", True)
+    ledger.copy("use_h_function", "rescale_values", recurrent)
     if not recurrent:
         ledger.note("RLlib's loss on the TD error is Huber's by default. Ours is the square.")
 

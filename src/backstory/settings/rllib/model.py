@@ -122,6 +122,9 @@ def _layers(ledger: Ledger, asked: str) -> None:
             ledger.put(keys, encoder=first + later)
     if ledger.algo in ("dqn", "r2d2") and not ledger.has("model.head_fcnet_hiddens"):
         ledger.copy("hiddens", "head_layers", (256,))
-    ledger.copy("model.head_fcnet_hiddens", "head_layers")
+    elif asked == "custom":
+        ledger.copy("model.head_fcnet_hiddens", "head_layers")
+    else:
+        ledger.copy("model.head_fcnet_hiddens", "head_layers", ())
     if ledger.algo in ("dqn", "r2d2"):
         ledger.ignore("head_fcnet_hiddens takes its place", "hiddens")

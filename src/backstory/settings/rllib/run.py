@@ -17,7 +17,7 @@ _EXAMPLE_ENVS = {
 
 def choose_algorithm(ledger: Ledger) -> str:
     """Set `algo`, and return the RLlib trainer whose meanings and defaults apply."""
-    trainer = ledger.read("run", str, "").strip().upper()
+    trainer: str = ledger.read("run", str, "").strip().upper()
     chosen = str(ledger.flags.get("algo", "")).strip().upper()
     if chosen and _TRAINERS.get(trainer) != chosen.lower():
         if chosen.lower() not in _TRAINERS.values():
@@ -91,7 +91,8 @@ def env_count(ledger: Ledger) -> int:
 
 def translate_schedule(ledger: Ledger) -> None:
     """Iterations, evaluation and stop rules."""
-    ledger.copy("timesteps_per_iteration", "report_steps")
+    usual = 0 if ledger.algo in ("ppo", "a2c") else 1_000
+    ledger.copy("timesteps_per_iteration", "report_steps", usual)
     ledger.copy("min_iter_time_s", "report_seconds")
     if ledger.algo != "ppo" and not ledger.has("min_iter_time_s"):
         ledger.note(
@@ -104,10 +105,9 @@ def translate_schedule(ledger: Ledger) -> None:
     ledger.copy("stop.episode_reward_mean", "stop_return", note="judged after 100 episodes")
     ledger.copy("keep_checkpoints_num", "keep_checkpoints")
     if interval := ledger.read("evaluation_interval", Count):
-        usual = 0 if ledger.algo in ("ppo", "a2c") else 1_000
         size = round_steps(ledger)
         batch = -(-ledger.effective("batch_steps", size) // size) * size
-        steps = max(ledger.effective("report_steps", usual), batch)
+        steps = max(ledger.effective("report_steps"), batch)
         ledger.put(["evaluation_interval"], "in steps", eval_steps=interval * steps)
         ledger.copy("evaluation_num_episodes", "eval_episodes", 10)
     ledger.ignore("evaluation is off", "evaluation_interval", "evaluation_num_episodes")

@@ -8,10 +8,11 @@ from backstory.tools.explain.words import between, collecting, contents, entry, 
 def cycle(facts: Tree, mark: str) -> list[str]:
     """From a round to the batch's last update."""
     s, batch, estimates = facts["settings"], facts["batch"], facts["estimates"]
-    size, updates, uses = (
-        mark * (name in estimates) for name in ("env_steps", "updates", "trained_steps")
-    )
-    collect = f"{size}{many(batch['rounds'], 'round')} of {collecting(facts)}"
+    size, updates = (mark * (name in estimates) for name in ("env_steps", "updates"))
+    uses = mark * (s["seq_stride"] not in (None, s["seq_len"]))
+    mark *= s["seq_len"] != 1 or bool(size)
+    each = " of" if batch["rounds"] == 1 else ", each of"
+    collect = f"{size}{many(batch['rounds'], 'round')}{each} {collecting(facts)}"
     if s["batch_mode"] == "complete_episodes":
         collect += f", until finished episodes hold {size}{many(batch['steps'], 'step')}"
         collect += "; an unfinished one waits for a later batch"

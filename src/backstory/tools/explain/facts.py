@@ -66,7 +66,9 @@ def gather_facts(settings: Settings, episode_steps: int | None, iteration: int) 
         "bytes": memory_use(plan, model, max(call["rows"] for call in calls)),
     }
     warnings = advice.warnings(plan, task, model, facts, ending)
-    shown = settings.to_dict() | {"seq_stride": settings.seq_stride}
+    # A saved file leaves these open, so that they follow other settings. Here they are spelt out.
+    derived = {"seq_stride": settings.seq_stride, "clip_reward": settings.clip_reward}
+    shown = settings.to_dict() | derived
     return {**facts, "warnings": warnings, "settings": shown}
 
 
