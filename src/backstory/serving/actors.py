@@ -1,8 +1,9 @@
 """The server's copy of the policy, and the slots in which episodes run on it."""
 
+import json
 import secrets
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from heapq import heappop, heappush
 from typing import NamedTuple
 
@@ -17,6 +18,9 @@ from backstory.training.loading import policy_tree, restore_policy
 
 # An actor allocates all its slots at once, so they come a page at a time, as episodes need them.
 _PAGE_SLOTS = 64
+# A client needs none of these, and some may hold addresses or secrets.
+_KEPT_BACK = {"env", "env_kwargs", "loggers"}
+_KEPT_BACK |= {"num_workers", "ray_address", "max_worker_restarts", "collect_while_learning"}
 
 
 class Turn(NamedTuple):
@@ -99,9 +103,17 @@ class Actors:
         self.policy.normalizer.prime(observation)
         self.primed = True
 
-    def weights(self) -> Columns:
-        """Views of the weights and statistics in use."""
-        return dict(policy_tree(self.policy)["weights"])
+    def for_client(self, have: str | None) -> Tree:
+        """The weights unless they are those tagged `have`; without a tag, the settings too."""
+        reply: Tree = {"tag": self.refresh(), "primed": self.primed}
+        reply |= {"version": self.version, "env_steps": self.env_steps}
+        if have != reply["tag"]:
+            reply["weights"] = policy_tree(self.policy)["weights"]
+        if have is None:
+            settings = self.policy.settings.to_dict()
+            shown = {name: value for name, value in settings.items() if name not in _KEPT_BACK}
+            reply |= {"settings": json.dumps(shown), "state_rule": asdict(self.rule)}
+        return reply
 
     def _actor(self, pool: Pool, page: int) -> Actor:
         if page not in pool.pages:

@@ -11,7 +11,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from backstory.client import wire
 from backstory.data.types import Tree
-from backstory.errors import InputError
+from backstory.errors import InputError, warn
 from backstory.serving import messages
 from backstory.serving.address import is_loopback
 from backstory.serving.bodies import Bodies, Body, kind_of
@@ -46,7 +46,9 @@ def build_app(desk: Desk, token: str | None) -> ASGIApp:
             except InputError as error:
                 return _refuse(Refusal("invalid", str(error)))
             except Exception as error:
-                return _refuse(desk.fail(error))
+                # The desk stops the server if it was changing anything. This was only reading.
+                warn(f"{name} failed on a request: {error!r:.200}")
+                return _refuse(Refusal("internal", "the server could not read this request"))
             finally:
                 body.release()
             kind = kind_of(request) or wire.JSON

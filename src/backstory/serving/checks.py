@@ -122,8 +122,9 @@ class Checks:
         for column in outputs.values():
             column[-1] = 0
         self._check_inputs(inputs, message.step)
-        self._check_outputs({name: column[:-1] for name, column in outputs.items()}, versions)
+        self._actions("the action", outputs["action"])
         self._legal({name: column[:-1] for name, column in inputs.items()}, outputs["action"][:-1])
+        self._check_outputs({name: column[:-1] for name, column in outputs.items()}, versions)
 
         state_rows = self._state_rows(message.step, count - 1, message.terminated)
         given = message.state_rows
@@ -155,7 +156,6 @@ class Checks:
 
     def _check_outputs(self, outputs: Columns, versions: range) -> None:
         head, spec = self._policy.head, self._policy.actions
-        self._actions("the action", outputs["action"])
         for name in outputs.keys() - {"action", "version"}:
             self.bounded(name, outputs[name], 1 if name == "reward" else 1e3)
         version = outputs["version"]

@@ -4,17 +4,16 @@ Every check comes before the first change, and no `await` lies between them.
 """
 
 import asyncio
-import hashlib
-import json
 import uuid
-from dataclasses import asdict
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import numpy as np
 
 from backstory.acting.actor import Harvest
 from backstory.client import wire
 from backstory.data.spaces import space_to_json
-from backstory.data.steps import Episode
+from backstory.data.steps import Episode, Steps
 from backstory.data.types import Array, Columns, Tree
 from backstory.errors import RunError
 from backstory.serving.actors import Actors, Turn
@@ -25,8 +24,6 @@ from backstory.serving.messages import End, Fragment, Logged, Numbered, Observed
 from backstory.serving.outbox import Outbox
 from backstory.settings import DQN
 
-# A client needs none of these, and they may hold addresses or secrets.
-_KEPT_BACK = ("env", "env_kwargs", "loggers", "ray_address", "num_workers", "max_worker_restarts")
 _ENDED = {"ended": True}
 
 
@@ -125,7 +122,7 @@ class Desk:
             if episode.pool.explores and self._log_action_refusal:
                 raise Refusal("needs_own_actions", self._log_action_refusal)
             chosen = self._checks.action(message.action, observation)
-        call = _digest(message, *observation.values(), message.reward, chosen)
+        call = message.digest(*observation.values(), message.reward, chosen)
         if self.outbox and episode.pool.explores and call != episode.last_call:
             await self.outbox.room()
             episode = self.episodes.find(message.episode_id)
@@ -175,16 +172,18 @@ class Desk:
     async def end_episode(self, message: End) -> Tree:
         """Complete the last step. It is never held back, since it lets memory go."""
         observation = self._observation(message, to_act_on=False)
-        call = _digest(message, *observation.values(), message.reward, message.truncated)
+        call = message.digest(*observation.values(), message.reward, message.truncated)
         if not self.episodes.ended_by(message.episode_id, call):
             episode = self.episodes.find(message.episode_id)
             self._require_turn(episode, message, is_local=episode.is_local and episode.step == 0)
-            if episode.step:
-                turn = Turn(episode.slot, episode.number, False, observation, message.reward)
-                self.actors.end(episode.pool, turn, message.truncated)
-            self._finish(episode, call, min(episode.step, 1))
+            with self._changing():
+                if episode.step:
+                    turn = Turn(episode.slot, episode.number, False, observation, message.reward)
+                    self.actors.end(episode.pool, turn, message.truncated)
+                self._finish(episode, call, min(episode.step, 1))
         if self.outbox:
-            await self.outbox.on_disk()
+            with self._changing():
+                await self.outbox.on_disk()
         return _ENDED
 
     async def fragments(self, message: Fragment) -> Tree:
@@ -193,7 +192,7 @@ class Desk:
         if outbox is None:
             raise Refusal("invalid", "this server does not train, so it takes no steps")
         arrays = [v for v in message.outputs.values() if isinstance(v, np.ndarray)]
-        call = _digest(message, *arrays, message.terminated, message.truncated)
+        call = message.digest(*arrays, message.terminated, message.truncated)
 
         def is_new() -> bool:
             ended = self.episodes.ended_by(message.episode_id, call)
@@ -207,35 +206,31 @@ class Desk:
             versions = range(episode.version, self.actors.version + 1)
             steps = self._checks.fragment(message, episode.slot, episode.number, versions)
             self._require_room_for(episode, episode.step + len(steps))
-            episode.step, episode.last_call = episode.step + len(steps), call
-            episode.total += float(steps.outputs["reward"].sum(dtype=np.float64))
-            episode.version = int(steps.outputs["version"][-2])
-            finished = [Episode(episode.total, episode.step)] if ends else []
-            outbox.uploads.append(Harvest(steps, finished, []))
-            if ends:
-                self._finish(episode, call, len(steps))
-            else:
-                outbox.received_steps += len(steps)
-                outbox.send()
+            with self._changing():
+                self._take_upload(episode, steps, call, outbox)
         if ends:
-            await outbox.on_disk()
+            with self._changing():
+                await outbox.on_disk()
         return {"tag": self.actors.refresh()}
+
+    def _take_upload(self, episode: Open, steps: Steps, call: str, outbox: Outbox) -> None:
+        episode.step, episode.last_call = episode.step + len(steps), call
+        episode.total += float(steps.outputs["reward"].sum(dtype=np.float64))
+        episode.version = int(steps.outputs["version"][-2])
+        finished = [Episode(episode.total, episode.step)] if steps.ended[0] else []
+        outbox.uploads.append(Harvest(steps, finished, []))
+        if finished:
+            self._finish(episode, call, len(steps))
+        else:
+            outbox.received_steps += len(steps)
+            outbox.send()
 
     async def weights(self, message: Pull) -> Tree:
         """The weights unless the client has them, and at first also the model's settings."""
-        actors = self.actors
         if message.observation is not None:
             self.require_running()
             self._prime(self._checks.observation(message.observation, to_act_on=False), True)
-        reply: Tree = {"tag": actors.refresh(), "primed": actors.primed}
-        reply |= {"version": actors.version, "env_steps": actors.env_steps}
-        if message.have != reply["tag"]:
-            reply["weights"] = actors.weights()
-        if message.have is None:
-            settings = {k: v for k, v in self._settings.to_dict().items() if k not in _KEPT_BACK}
-            settings.pop("collect_while_learning", None)
-            reply |= {"settings": json.dumps(settings), "state_rule": asdict(actors.rule)}
-        return reply
+        return self.actors.for_client(message.have)
 
     def _observation(self, message: Observed, to_act_on: bool) -> Columns:
         self._checks.bounded("the reward", np.array(message.reward))
@@ -322,15 +317,14 @@ class Desk:
             self.outbox.inbox.fail(error)
         return Refusal("stopped", "the server has failed, and is stopping")
 
+    @contextmanager
+    def _changing(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            raise self.fail(error) from None
+
     def require_sound(self) -> None:
         """Raise what `fail` was told."""
         if self.failure is not None:
             raise RunError(f"the server cannot go on: {self.failure}") from self.failure
-
-
-def _digest(message: Numbered, *parts: Array | float | None) -> str:
-    """What tells a repeated call from another one with the same step."""
-    digest = hashlib.blake2b(f"{type(message).__name__} {message.step}".encode(), digest_size=12)
-    for part in parts:
-        digest.update(part.tobytes() if isinstance(part, np.ndarray) else repr(part).encode())
-    return digest.hexdigest()

@@ -53,7 +53,11 @@ class Episodes:
 
     def check_id(self, name: str, text: str | None) -> None:
         """Refuse an id that is too long to keep."""
-        if text is not None and len(text.encode()) > self._limits.max_id_bytes:
+        try:
+            size = len((text or "").encode())
+        except UnicodeError:
+            raise Refusal("invalid", f"{name} is not valid Unicode") from None
+        if size > self._limits.max_id_bytes:
             raise Refusal("invalid", f"{name} is longer than {self._limits.name('max_id_bytes')}")
 
     def add(self, episode: Open) -> None:

@@ -20,6 +20,7 @@ STATUS = {
     "invalid": 422,
     "queue_full": 429,
     "too_many_episodes": 429,
+    "internal": 500,
     "stopped": 503,
 }
 """The HTTP status of each error's code."""

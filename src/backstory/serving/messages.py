@@ -1,5 +1,6 @@
 """The bodies of requests, and the JSON Schema that the OpenAPI page shows for them."""
 
+import hashlib
 from typing import Any, Literal
 
 import numpy as np
@@ -7,7 +8,7 @@ from gymnasium import spaces
 from pydantic import BaseModel, ConfigDict, Field
 
 from backstory.data.spaces import Space, categories
-from backstory.data.types import Tree
+from backstory.data.types import Array, Tree
 
 
 class Message(BaseModel):
@@ -34,6 +35,13 @@ class Numbered(Message):
 
     episode_id: str
     step: int = Field(ge=0, lt=2**53, description="The actions taken in this episode so far.")
+
+    def digest(self, *parts: Array | float | None) -> str:
+        """What tells a repeated call from another one with the same step, given its content."""
+        digest = hashlib.blake2b(f"{type(self).__name__} {self.step}".encode(), digest_size=12)
+        for part in parts:
+            digest.update(part.tobytes() if isinstance(part, np.ndarray) else repr(part).encode())
+        return digest.hexdigest()
 
 
 class Observed(Numbered):

@@ -1,0 +1,247 @@
+"""What reaches the learner, for every algorithm and both kinds of inference."""
+
+import asyncio
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from gymnasium import spaces
+from served import PATIENCE, on_a_thread, play, seen, until
+from served_toys import Counting
+
+from backstory import A2C, ACER, DQN, PPO, R2D2, BackstoryError
+from backstory.client import Client, RequestError
+from backstory.data.steps import Steps
+from backstory.serving.messages import Observed, Start
+
+BASE = {
+    "observation_space": spaces.Box(-np.inf, np.inf, (2,)),
+    "action_space": "Discrete(3, start=-1)",
+    "threads": 1,
+    "num_envs": 1,
+    "rollout_len": 12,
+    "report_steps": 0,
+}
+MODES = pytest.mark.parametrize("inference", ["remote", "local"])
+
+
+def connect(server, inference="remote", **options):
+    return Client(server.url, inference, timeout_seconds=PATIENCE, **options)
+
+
+def everything(server):
+    return Steps.concatenate(server.given).joined()
+
+
+CASES = {
+    "ppo": (PPO, {"memory_layers": 2, "frame_stack": 2, "compress": True}),
+    "ppo, whole": (PPO, {"batch_mode": "complete_episodes", "critic": "separate"}),
+    "ppo, uncut": (PPO, {"seq_len": "episode", "memory": "attention", "attention_len": 3}),
+    "a2c": (A2C, {"memory": "none"}),
+    "dqn": (DQN, {"warmup_steps": 12}),
+    "r2d2": (R2D2, {"warmup_steps": 12, "burn_in": 3}),
+    "acer": (ACER, {"warmup_steps": 12, "memory": "gru"}),
+    "acer, box": (ACER, {"warmup_steps": 12, "action_space": "Box(-2, 2, (2,))"}),
+}
+
+
+@MODES
+@pytest.mark.parametrize("case", CASES)
+def test_the_learner_replays_what_the_actor_saw(tmp_path, case, inference):
+    algo, changes = CASES[case]
+    steady = {"lr": 0, "seq_len": 4, "prev_action": True, "prev_reward": True}
+    with on_a_thread(algo(**BASE | steady | changes), tmp_path) as server:
+        client = connect(server, inference)
+        for length in (10, 10, 45, 1, 10):
+            play(client, length)
+        until(lambda: server.status()["consumed_steps"] >= 65)
+        until(lambda: server.status()["report"].get("updates"))
+    reports = server.reports()
+    gaps = [r["actor_learner_gap"] for r in reports if r["actor_learner_gap"] is not None]
+    assert gaps and max(gaps) < 1e-5
+    assert reports[-1]["env_steps"] == 76
+    assert reports[-1]["consumed_steps"] + reports[-1]["pending_steps"] == 76
+    assert server.episodes() == [(10, 10), (10, 10), (45, 45), (1, 1), (10, 10)]
+
+
+def test_interleaved_episodes_get_the_actions_that_they_would_get_alone(tmp_path):
+    def actions(folder, inference, order):
+        with on_a_thread(PPO(**BASE, batch_steps=999, normalize_obs=False), folder) as server:
+            client = connect(server, inference)
+            got = {client.start_episode(name): [] for name in "AB"}
+            for name in order:
+                got[name].append(client.get_action(name, seen(len(got[name]) + ord(name))))
+                if len(got[name]) == order.count(name):
+                    client.end_episode(name, seen(0))
+        steps = everything(server)
+        return got, steps.select(np.argsort(steps.episode)).outputs["value"]
+
+    alone, values = actions(tmp_path / "alone", "remote", "A" * 20 + "B" * 10)
+    assert set(alone["A"]) == {-1, 0, 1}
+    for inference in ("remote", "local"):
+        mixed, their_values = actions(tmp_path / inference, inference, "AB" * 10 + "A" * 10)
+        assert mixed == alone
+        np.testing.assert_allclose(their_values, values, atol=1e-6)
+
+
+def test_calls_that_arrive_together_share_one_pass(tmp_path):
+    with on_a_thread(PPO(**BASE), tmp_path) as server:
+        server.status()
+        desk, sizes = server.trainer._server.desk, []
+        decide = desk.actors.policy.decide
+        desk.actors.policy.decide = lambda i, *rest: sizes.append(len(i["obs"])) or decide(i, *rest)
+
+        async def together():
+            names = [(await desk.start_episode(Start()))["episode_id"] for _ in range(70)]
+            calls = [Observed(episode_id=name, step=0, observation=[0, 1]) for name in names]
+            return await asyncio.gather(*map(desk.act, [*calls, calls[0]]))
+
+        loop = server.trainer._listener._loop
+        replies = asyncio.run_coroutine_threadsafe(together(), loop).result()
+    assert sizes == [64, 6]
+    assert replies[0] == replies[70]
+
+
+@MODES
+def test_threads_may_share_a_client(tmp_path, inference):
+    with on_a_thread(PPO(**BASE), tmp_path) as server, ThreadPoolExecutor(4) as threads:
+        client = connect(server, inference)
+        list(threads.map(lambda length: play(client, length), range(33, 41)))
+    assert sorted(server.episodes()) == [(n, n) for n in range(33, 41)]
+
+
+@MODES
+def test_rewards_ends_and_states(tmp_path, inference):
+    with on_a_thread(PPO(**BASE, memory=Counting, batch_steps=999), tmp_path) as server:
+        client = connect(server, inference, memory=Counting)
+        for truncated in (False, True):
+            episode = client.start_episode()
+            for rewards in ([1, 2], [], [-0.5]):
+                client.get_action(episode, seen(0))
+                for reward in rewards:
+                    client.log_returns(episode, reward)
+                with pytest.raises(BackstoryError, match="NaN"):
+                    client.log_returns(episode, np.nan)
+            client.end_episode(episode, [99, 99], truncated=truncated)
+    steps = everything(server)
+    assert steps.outputs["reward"][steps.step_rows].tolist() == [3, 0, -0.5] * 2
+    assert (steps.terminated.tolist(), steps.truncated.tolist()) == ([True, False], [False, True])
+    assert steps.inputs["obs"][steps.bootstrap_rows].tolist() == [[99, 99]] * 2
+    assert steps.state_at(steps.step_rows)[0][:, 0].tolist() == [0.5, 1.5, 2.5] * 2
+
+
+@pytest.mark.parametrize("memory", [Counting, "served_toys:Counting"])
+def test_a_client_imports_nothing_that_the_server_names(tmp_path, memory):
+    with (
+        on_a_thread(PPO(**BASE, memory=memory), tmp_path) as server,
+        pytest.raises(BackstoryError, match=r"Client\(\.\.\., memory=\.\.\.\)"),
+    ):
+        connect(server, "local").start_episode()
+
+
+@MODES
+def test_dqn_learns_from_logged_actions(tmp_path, inference):
+    with on_a_thread(DQN(**BASE, prev_action=True), tmp_path) as server:
+        client = connect(server, inference)
+        episode = client.start_episode()
+        for action in (1, -1, 0, 1):
+            client.log_action(episode, seen(0), action)
+        with pytest.raises(BackstoryError, match="does not lie in"):
+            client.log_action(episode, seen(0), 2)
+        client.end_episode(episode, seen(0))
+    steps = everything(server)
+    assert steps.outputs["action"][:4, 0].tolist() == [2, 0, 1, 2]
+    assert steps.inputs["prev_action"][1:, 0].tolist() == [2, 0, 1, 2]
+
+
+@MODES
+def test_each_step_keeps_the_version_that_chose_it(tmp_path, inference):
+    with on_a_thread(PPO(**BASE), tmp_path) as server:
+        client = connect(server, inference)
+        episode, _ = play(client, 2, end=False)
+        play(client, 12)
+        until(lambda: server.status()["version"] == 1)
+        client.update_policy_weights()
+        client.get_action(episode, seen(2))
+        client.end_episode(episode, seen(3))
+    steps = everything(server)
+    own = steps.select(steps.episode == 0)
+    assert own.outputs["version"][:3].tolist() == [0, 0, 1]
+    np.testing.assert_allclose(own.outputs["log_prob"][:2], -np.log(3), atol=0.02)
+    assert server.reports()[-1]["lag_max"] == 1
+
+
+@MODES
+def test_abandoned_episodes_expire_as_truncated(tmp_path, inference):
+    settings = PPO(**BASE, batch_mode="complete_episodes", batch_steps=100)
+    with on_a_thread(settings, tmp_path, max_open_episodes=100) as server:
+        client = connect(server, inference, retries=0)
+        play(client, 7)
+        # A local client has uploaded 32 of its 33 steps, and a remote one has completed 2.
+        count, calls, kept = (100, 3, 2) if inference == "remote" else (4, 34, 32)
+        names = [play(client, calls, end=False)[0] for _ in range(count)]
+        if count == 100:
+            with pytest.raises(RequestError, match="--max-open-episodes"):
+                client.start_episode()
+        assert server.status()["consumed_steps"] == 0
+        for episode in list(server.trainer._server.desk.episodes.open.values()):
+            episode.heard_at -= 601
+        now = until(lambda: (now := server.status())["expired_episodes"] == count and now)
+        assert (now["open_episodes"], now["received_steps"]) == (0, 7 + count * kept)
+        until(lambda: server.status()["consumed_steps"] >= 100)
+        with pytest.raises(RequestError, match="--episode-timeout-seconds"):
+            client.end_episode(names[0], seen(0))
+    assert server.episodes() == [(7, 7)]
+    assert server.reports()[-1]["return_mean"] == 7
+
+
+def test_what_is_held_whole_is_limited(tmp_path):
+    settings = PPO(**BASE, batch_mode="complete_episodes", batch_steps=5, max_held_len=5)
+    with on_a_thread(settings, tmp_path / "long") as server:
+        episode, _ = play(client := connect(server), 5, end=False)
+        with pytest.raises(RequestError, match="max_held_len = 5"):
+            client.get_action(episode, seen(5))
+        client.end_episode(episode, seen(5), truncated=True)
+    assert server.episodes() == [(5, 5)]
+
+    limits = {"max_buffered_bytes": 10_000, "request_timeout_seconds": 1.0}
+    with on_a_thread(settings.replace(max_held_len=999), tmp_path / "large", **limits) as server:
+        client = connect(server, retries=0)
+        with pytest.raises(RequestError, match="--max-buffered-bytes"):
+            play(client, 99, episode_id="large")
+        client.end_episode("large", seen(0))
+        until(lambda: server.status()["buffered_bytes"] == 0)
+        play(client, 3)
+
+
+@MODES
+def test_nested_spaces_and_masks(tmp_path, inference):
+    inner = spaces.Dict({3: spaces.Discrete(4), 5: spaces.Box(0, 255, (12, 12, 3), np.uint8)})
+    observations = spaces.Dict(
+        action_mask=spaces.MultiBinary(7),
+        parts=spaces.Tuple([inner, spaces.MultiBinary(2)]),
+        unused=spaces.Discrete(9),
+    )
+    actions = spaces.Dict(pick=spaces.MultiDiscrete([2, 5]), push=spaces.Box(-1, 1, (2,)))
+    given = {"observation_space": observations, "action_space": actions, "compress": True}
+
+    def observe(_, mask=(0, 1, 0, 0, 0, 1, 0)):
+        return observations.sample() | {"action_mask": mask}
+
+    with on_a_thread(PPO(**BASE | given, ignore_keys=["unused"]), tmp_path) as server:
+        client = connect(server, inference)
+        episode, taken = play(client, 12, end=False, observe=observe)
+        assert all(action in actions and action["pick"].tolist() == [1, 3] for action in taken)
+        with pytest.raises(BackstoryError, match="allows no action"):
+            client.get_action(episode, observe(0, [0] * 7))
+        client.end_episode(episode, observe(0, [0] * 7))
+        until(lambda: server.status()["consumed_steps"] == 12)
+
+
+def test_a_stop_rule_ends_the_run_with_every_step_counted(tmp_path):
+    with on_a_thread(PPO(**BASE, max_iterations=2), tmp_path) as server:
+        with pytest.raises(RequestError):
+            play(connect(server, retries=0), 10**6)
+        received = server.trainer._server.desk.outbox.received_steps
+    assert [report["iteration"] for report in server.reports()] == [1, 2]
+    assert server.reports()[-1]["env_steps"] == received
