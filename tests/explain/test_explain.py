@@ -96,6 +96,12 @@ def test_the_picture_of_cuts():
     ) in str(explain(PPO(**sizes, shuffle_sequences=False), 10))
 
 
+def test_the_picture_of_sliding_sequences():
+    text = str(explain(PPO(num_envs=1, rollout_len=10, seq_len=5, seq_stride=1), 10))
+    assert "  step        0   1   2   3   4   5\n" in text
+    assert text.count(":1=====") == 5 and text.count("==$") == 1
+
+
 def test_the_picture_of_windows():
     text = str(explain(R2D2(seq_len=4, burn_in=2, n_step=2), 10))
     assert (

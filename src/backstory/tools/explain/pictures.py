@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from backstory.data.types import Tree
 
 _WIDTH, _WINDOW_WIDTH, _MARGIN = 80, 40, 12
-_MOST_LANES = 4
+_MOST_LANES = 6
 
 
 def _zoom(steps: int, width: int) -> float:
@@ -33,9 +33,8 @@ def draw_cuts(rows: Sequence[Tree]) -> list[str]:
     """One line an env, or several where sequences overlap. The envs are cut alike."""
     sequences = rows[0]["sequences"]
     origin = sequences[0]["at"]
-    extent = sequences[-1]["at"] + sequences[-1]["steps"] - origin
-    longest = max(sequence["steps"] for sequence in sequences)
-    zoom = _zoom(min(extent, 8 * longest), _WIDTH)
+    # The first eight sequences fill the width, however far they overlap.
+    zoom = _zoom(max(each["at"] + each["steps"] for each in sequences[:8]) - origin, _WIDTH)
     lines: list[str] = []
     for row in rows:
         lanes, ticks, cropped = [""], [], False
@@ -63,8 +62,11 @@ def draw_cuts(rows: Sequence[Tree]) -> list[str]:
 def _bar(sequence: Tree, width: int) -> str:
     head = ":" if sequence["first_step"] else "|"
     number = str(sequence["minibatch"] or "")
-    bar = (head + number * (len(number) < width)).ljust(width, "=")
-    return bar[:-1] + "$" if sequence["ends_episode"] and bar[-1] == "=" else bar
+    tail = "$" * sequence["ends_episode"]
+    if width < 2:
+        return tail if tail and sequence["first_step"] else head
+    room = width - len(tail)
+    return (head + number * (len(number) < room)).ljust(room, "=") + tail
 
 
 def draw_windows(windows: Sequence[Tree], episode_steps: int, start_mark: str) -> list[str]:
