@@ -196,7 +196,7 @@ def test_names_shapes_and_types(path):
 
 def test_a_known_policy_gives_known_actions(path):
     """With the identity as its network, the action is the observation, scaled and clipped."""
-    settings = PPO(memory="none", encoder=[], normalize_obs=False)
+    settings = PPO(memory="none", encoder=[], head_layers=[], normalize_obs=False)
     policy = Policy(settings, Box(-9, 9, (2,)), TORQUE)
     nn.init.eye_(policy.network.towers[0].heads["policy"].layers[0].weight)
     backstory.export(policy, path)
