@@ -16,7 +16,14 @@ from backstory.algorithms.learner import Moment
 both_algorithms = pytest.mark.parametrize("algo", [PPO, A2C])
 both_paths = pytest.mark.parametrize("compiled", [True, False])
 BATCH_MODES = ["truncate_episodes", "complete_episodes"]
-LINEAR = {"memory": "none", "encoder": (), "num_envs": 1, "normalize_advantages": False, **RAW}
+LINEAR = {
+    "memory": "none",
+    "encoder": (),
+    "head_layers": (),
+    "num_envs": 1,
+    "normalize_advantages": False,
+    **RAW,
+}
 LOG_2 = math.log(2)
 
 

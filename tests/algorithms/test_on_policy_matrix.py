@@ -86,3 +86,18 @@ def test_a_compiled_run_follows_a_plain_one(algo, memory, space, critic):
         figures = [report[name] for name in ("policy_loss", "value_loss", "entropy", "kl")]
         ends.append(np.append(figures, weights(run.policy)))
     np.testing.assert_allclose(*ends, atol=2e-5, rtol=1e-5)
+
+
+@pytest.mark.parametrize("space", ["box", "masked", "multi"])
+def test_the_compiled_loss_clips_as_the_plain_one_does(space):
+    observations, actions, changes = SPACES[space]
+    changes = {"epochs": 4, "lr": 0.01, "adam_epsilon": 1e-2, **changes}
+    tight, loose = {"clip_ratio": 0.01, "clip_value": 0.01}, {"clip_ratio": 10.0}
+    ends = []
+    for compiled, clips in ((True, tight), (False, tight), (True, loose)):
+        env = noise(observations, actions)
+        with Watched(env, backstory.PPO, True, compiled=compiled, **changes, **clips) as run:
+            report = run.step()
+        ends.append(np.append([report["policy_loss"], report["value_loss"]], weights(run.policy)))
+    np.testing.assert_allclose(ends[0], ends[1], atol=2e-5, rtol=1e-5)
+    assert np.abs(ends[0][2:] - ends[2][2:]).max() > 1e-3

@@ -25,7 +25,7 @@ ENV_OBJECTS = ("env", "env_kwargs")
 
 # What a checkpoint holds was shaped by the groups MODEL and SEQUENCES, and by these,
 _ALSO_FIXED = {
-    *("algo", "ignore_keys", "dueling", "rescale_values"),
+    *("algo", "ignore_keys", "max_lag_versions", "dueling", "rescale_values"),
     *("replay_steps", "burn_in", "n_step", "start_state", "priority_exponent"),
 }
 # but not by these.

@@ -111,7 +111,10 @@ class Trainer:
     def _iterate(self) -> None:
         settings, progress = self.settings, self._progress
         iteration = Iteration(progress, self._schedule, unevaluated(settings))
+        # The caller may have changed the weights since the last iteration.
         self.policy.network.forget_packed_weights()
+        if self._steps_its_envs:
+            self._source.publish(progress.version, progress.env_steps)
         over = False
         while not over:
             before, score = progress.env_steps, None
