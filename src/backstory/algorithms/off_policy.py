@@ -144,7 +144,7 @@ class ReplayLearner(ABC):
         self._optimizer.check()
         self._after_updates(self._env_steps, moment.env_steps)
         self._env_steps = moment.env_steps
-        if steps is not None:
+        if steps is not None and (self._settings.normalize_obs or self._settings.normalize_reward):
             normalizer.update(steps)
 
     def _replayed_update(self, lr: float) -> None:

@@ -32,7 +32,7 @@ class Exploration(NamedTuple):
     @classmethod
     def of(cls, s: DQN) -> Self:
         """What the settings state."""
-        envs = s.num_envs * max(1, getattr(s, "num_workers", 0))
+        envs = s.num_envs * max(1, s.num_workers)
         return cls(s.epsilon_start, s.epsilon_end, s.epsilon_decay_steps, s.epsilon_spread, envs)
 
     def base(self, env_steps: int) -> float:

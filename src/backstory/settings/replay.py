@@ -90,9 +90,10 @@ class OffPolicy(Settings):
         trained = 1 if self.seq_len == "episode" else int(self.seq_len)
         earlier = max(self.frame_stack - 1, int(self.prev_action or self.prev_reward))
         rows = earlier + (self.burn_in or 0) + trained + self.look_ahead_len
+        envs = self.num_envs * max(1, self.num_workers)
         if "replay_steps" not in self.model_fields_set:
             # The envs' episodes grow side by side, and each must fit a window before it is evicted.
-            room = 4 * self.num_envs * (rows + self.rollout_len)
+            room = 4 * envs * (rows + self.rollout_len)
             self.__dict__["replay_steps"] = max(self.replay_steps, room, self.warmup_steps or 0)
         if self.replay_steps > _MOST_REPLAY_STEPS:
             raise InputError(
@@ -104,7 +105,7 @@ class OffPolicy(Settings):
                 f"inputs + burn_in {self.burn_in} + {trained} trained + {self.look_ahead_len} "
                 f"look-ahead = {rows:,} rows"
             )
-        self._fill("warmup_steps", min(max(1_000, self.num_envs * rows), self.replay_steps))
+        self._fill("warmup_steps", min(max(1_000, envs * rows), self.replay_steps))
         if self.warmup_steps is not None and self.warmup_steps > self.replay_steps:
             raise InputError(
                 f"warmup_steps {self.warmup_steps:,} is more than replay_steps "

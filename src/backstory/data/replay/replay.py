@@ -116,7 +116,7 @@ class Replay:
 
     def truncate(self, episodes: Collection[int] | None) -> None:
         """End open episodes (None: all) at their newest row, which readies their last windows."""
-        gone = [*self._open] if episodes is None else [e for e in episodes if e in self._open]
+        gone = sorted(self._open.keys() if episodes is None else self._open.keys() & {*episodes})
         ends = [(taken, taken, newest, True) for taken, newest in map(self._open.pop, gone)]
         self._mark_windows(ends, self._tree.largest or 1.0)
 
