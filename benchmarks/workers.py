@@ -14,9 +14,11 @@ from pathlib import Path
 from statistics import median
 
 import gymnasium
+import torch
 
 import backstory
 from backstory.acting.workers.cargo import Parcel, pack_weights
+from backstory.algorithms.learner import Moment
 from backstory.envs.builtin.single import StatelessCartPole
 
 RESULTS = Path(__file__).parent / "results" / "workers.json"
@@ -37,10 +39,10 @@ def ppo(**settings):
 
 
 def collect(trainer):
-    """One round: its steps a second, and the CPU seconds that it cost the trainer's process."""
-    start, cpu = time.perf_counter(), time.process_time()
+    """One round: its steps a second, and the CPU seconds that it cost the trainer's thread."""
+    start, cpu = time.perf_counter(), time.thread_time()
     steps = len(trainer._source.collect(1).steps)
-    return steps / (time.perf_counter() - start), time.process_time() - cpu
+    return steps / (time.perf_counter() - start), time.thread_time() - cpu
 
 
 def collection():
@@ -66,9 +68,16 @@ def traffic():
 
 
 def learning():
-    """On a batch as large as 100 workers would bring."""
-    with ppo(env="StatelessCartPole", num_envs=100 * ENVS, threads=1) as trainer:
-        seconds = median([trainer.step()["learn_seconds"] for _ in range(4)][1:])
+    """On a batch as large as 100 workers would bring, on one thread and by its CPU clock."""
+    torch.set_num_threads(1)
+    with ppo(env="StatelessCartPole", num_envs=100 * ENVS) as trainer:
+        times = []
+        for version in range(4):
+            trainer._learner.add(trainer._source.collect(1).steps)
+            start = time.thread_time()
+            trainer._learner.learn(Moment(0, version, 1e-3))
+            times.append(time.thread_time() - start)
+    seconds = median(times[1:])
     return {"learner_steps_per_second": round(100 * ENVS * ROLLOUT / seconds)}
 
 

@@ -16,7 +16,7 @@ def main() -> None:
     try:
         import ray
 
-        context = ray.init(
+        ray.init(
             address="local",
             num_cpus=workers,
             # Having found a TPU, Ray would ask a metadata address about it.
@@ -26,7 +26,7 @@ def main() -> None:
             log_to_driver=False,
             _temp_dir=scratch,
         )
-        os.write(pipe, context.address_info["gcs_address"].encode())
+        os.write(pipe, ray.get_runtime_context().gcs_address.encode())
         os.close(pipe)
         # A fork of the trainer may hold our input open after the trainer has died.
         while os.getppid() == trainer and not select.select([sys.stdin], [], [], 1)[0]:

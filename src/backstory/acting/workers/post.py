@@ -206,8 +206,8 @@ class Post:
 
     def _begin(self) -> Dialogue[Columns]:
         yield from self._attach(self._fresh_seed())
-        first: Columns
-        first, self.next_episode = yield from self._call("begin", starting=True)
+        answer: tuple[Columns, int] = yield from self._call("begin", starting=True)
+        first, self.next_episode = answer
         self._has_begun = True
         return first
 
