@@ -105,7 +105,8 @@ def latency(options):
 def soak(options):
     """200 episodes are open at all times, and one is abandoned every second."""
     flags = ("--batch-mode", "complete_episodes", "--episode-timeout-seconds", 30, "--compress")
-    with server(*flags, "--max-lag-versions", 4) as (process, url, _):
+    # A policy that improved would make the episodes, which are held whole, ever longer.
+    with server(*flags, "--max-lag-versions", 4, "--lr", 0) as (process, url, _):
         client, memory = Client(url), psutil.Process(process.pid)
         players = [Player(client, seed) for seed in range(200)]
         sizes, steps, balanced, started = [], 0, True, time.monotonic()
@@ -146,6 +147,7 @@ def learn(options):
         try:
             while process.poll() is None and any(client.is_alive() for client in clients):
                 time.sleep(0.5)
+            process.wait(120)  # The clients hear of the stop before the checkpoint is written.
         finally:
             for client in clients:
                 client.kill()

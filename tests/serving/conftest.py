@@ -9,6 +9,7 @@ def server(tmp_path_factory):
     """One PPO server for the tests that leave it running. It must outlive them all."""
     flags = ["--out", "run", "--batch-steps", 64, "--prev-action", "--prev-reward", "--seq-len", 4]
     flags += ["--max-body-bytes", 200_000, "--request-timeout-seconds", 3]
+    flags += ["--max-queued-steps", 100_000]  # The learner may have to compile its kernels first.
     with Process(tmp_path_factory.mktemp("server"), *SPACES, *SMALL, *flags) as running:
         yield running
         now = running.status()

@@ -64,8 +64,14 @@ def test_spoilt_fragments_never_reach_the_learner(tmp_path):
     settings = ACER(
         observation_space="Dict(place=Box(-1,1,(2,)),token=Discrete(4),action_mask=MultiBinary(3))",
         action_space="Discrete(3)",
-        prev_action=True, prev_reward=True, frame_stack=2, seq_len=4,
-        num_envs=1, rollout_len=6, threads=1, report_steps=0,
+        prev_action=True,
+        prev_reward=True,
+        frame_stack=2,
+        seq_len=4,
+        num_envs=1,
+        rollout_len=6,
+        threads=1,
+        report_steps=0,
     )
     with on_a_thread(settings, tmp_path) as server:
         client = Client(server.url, "local", timeout_seconds=PATIENCE)

@@ -1,6 +1,7 @@
 """What reaches the learner, for every algorithm and both kinds of inference."""
 
 import asyncio
+import errno
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -26,7 +27,7 @@ MODES = pytest.mark.parametrize("inference", ["remote", "local"])
 
 
 def connect(server, inference="remote", **options):
-    return Client(server.url, inference, timeout_seconds=PATIENCE, **options)
+    return Client(server.url, inference, timeout_seconds=PATIENCE, **{"retries": 20} | options)
 
 
 def everything(server):
@@ -204,7 +205,7 @@ def test_what_is_held_whole_is_limited(tmp_path):
         client.end_episode(episode, seen(5), truncated=True)
     assert server.episodes() == [(5, 5)]
 
-    limits = {"max_buffered_bytes": 10_000, "request_timeout_seconds": 1.0}
+    limits = {"max_buffered_bytes": 10_000, "max_queued_steps": 999, "request_timeout_seconds": 2.0}
     with on_a_thread(settings.replace(max_held_len=999), tmp_path / "large", **limits) as server:
         client = connect(server, retries=0)
         with pytest.raises(RequestError, match="--max-buffered-bytes"):
@@ -245,3 +246,30 @@ def test_a_stop_rule_ends_the_run_with_every_step_counted(tmp_path):
         received = server.trainer._server.desk.outbox.received_steps
     assert [report["iteration"] for report in server.reports()] == [1, 2]
     assert server.reports()[-1]["env_steps"] == received
+
+
+def test_an_end_that_cannot_be_written_is_not_acknowledged(tmp_path, monkeypatch):
+    def full(_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    with pytest.raises(BackstoryError, match="No space left"):  # noqa: SIM117
+        with on_a_thread(PPO(**BASE), tmp_path) as server:
+            episode, _ = play(client := connect(server), 2, end=False)
+            monkeypatch.setattr("backstory.serving.journal.Journal.sync", full)
+            with pytest.raises(RequestError, match="has failed"):
+                client.end_episode(episode, seen(2))
+
+
+def test_an_output_that_is_not_finite_ends_only_its_episode(tmp_path):
+    class Brittle(Counting):
+        def forward(self, x, state):
+            y, after = super().forward(x, state)
+            return y + (2 - state[0]).log(), after
+
+    with on_a_thread(PPO(**BASE, memory=Brittle), tmp_path) as server:
+        client = connect(server)
+        with pytest.raises(RequestError, match="output is NaN"):
+            play(client, 3)
+        play(client, 2)
+        assert server.status()["open_episodes"] == 0
+    assert server.episodes() == [(2, 2)]

@@ -13,6 +13,7 @@ from backstory.client import Client, RequestError
 
 def test_acknowledged_episodes_survive_kills(tmp_path):
     flags = ["--batch-mode", "complete_episodes", "--batch-steps", 20, "--checkpoint-steps", 50]
+    flags += ["--max-queued-steps", 1000]
     end = {"episode_id": "last", "step": 1, "observation": [0, 0], "reward": 1}
     with Process(tmp_path, *SPACES, *SMALL, "--out", "run", *flags) as first:
         remote, local = Client(first.url), Client(first.url, "local")

@@ -122,6 +122,15 @@ def test_stalled_requests_are_dropped_while_others_go_on(server, client):
         link.close()
 
 
+def test_endless_headers_are_cut_off(server):
+    with socket.create_connection(("127.0.0.1", server.port), PATIENCE) as link:
+        link.sendall(b"GET /v1/health HTTP/1.1\r\nX-Long: ")
+        with pytest.raises(ConnectionError):
+            for _ in range(512):
+                link.sendall(b"a" * 2**16)
+    assert server.send("health")[0] == 200
+
+
 def test_repeated_calls_count_once(server, second_call):
     before = server.status()
     assert len({str(server.send("get_action", second_call)) for _ in range(3)}) == 1

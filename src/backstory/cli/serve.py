@@ -119,7 +119,9 @@ def serve(
         with progress(results, trainer.settings) as display.show:
             report = trainer.serve(address, listening, limits, ready)
     if not display.closed:
-        tell(summary(trainer, report).replace("backstory train ", "backstory serve "))
+        lines = summary(trainer, report).replace("backstory train ", "backstory serve ").split("\n")
+        has_env = trainer.settings.env is not None
+        tell("\n".join(line for line in lines if has_env or "backstory eval " not in line))
 
 
 def _read_limits(arguments: Mapping[str, Any]) -> Limits:

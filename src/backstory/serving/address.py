@@ -57,7 +57,7 @@ class Address:
         try:
             found = socket.getaddrinfo(self.host, self.port, type=socket.SOCK_STREAM)
             family, *_, place = min(found, key=lambda entry: entry[0])
-            listening = socket.create_server(place[:2], family=family, backlog=2048)  # type: ignore[arg-type]
+            listening = socket.create_server(place[:2], family=family, backlog=2048)
         except (OSError, UnicodeError) as error:
             raise InputError(f"cannot listen on {self.host}, port {self.port}: {error}") from None
         # A reply is two writes, and Nagle's algorithm would hold the second for 40 ms.
