@@ -70,7 +70,7 @@ def dqn():
             replay_steps=100_000, warmup_steps=100, batch_sequences=batch,
             updates_per_round=updates, target_update_steps=500, epsilon_start=0.05,
             epsilon_end=0.05, encoder=(width, width), n_step=1, double_q=False, dueling=False,
-            report_steps=steps, device="cpu",
+            normalize_obs=False, gamma=0.99, report_steps=steps, device="cpu",
         )  # fmt: skip
         with backstory.Trainer(settings) as ours:
             tasks = {

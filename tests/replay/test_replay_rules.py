@@ -56,7 +56,7 @@ def test_defaults_give_way_to_what_the_user_sets(algorithm):
             continue
         settings = algorithm(**given)
         assert all(getattr(settings, name) == value for name, value in given.items())
-        assert algorithm(**settings.to_dict()).to_dict() == settings.to_dict()
+        assert dict(algorithm(**settings.to_dict())) == dict(settings)
 
 
 def test_dqn_is_classic_until_it_has_a_memory():

@@ -117,7 +117,7 @@ class OffPolicy(Settings):
 class DQN(OffPolicy):
     """Deep Q-learning (Mnih et al. 2015).
 
-    With a memory, `seq_len` defaults to 16. With a `seq_len` above 1, `batch_sequences` does to 32.
+    With a memory, `seq_len` defaults to 16; with longer sequences, `batch_sequences` is 32.
     """
 
     algo: ClassVar[str] = "dqn"
@@ -148,8 +148,8 @@ class DQN(OffPolicy):
     memory: MemoryChoice = "none"
     seq_len: SequenceLength = 1
     batch_sequences: Size = 128
-    normalize_obs: Switch = False
     normalize_reward: Switch = False
+    gamma: Fraction = 0.995
     max_grad_norm: Positive | None = 10.0
 
     @property
@@ -182,9 +182,9 @@ class R2D2(DQN):
     encoder: EncoderChoice = (64,)
     memory: MemoryChoice = "lstm"
     head_layers: Layers = (64,)
-    normalize_obs: Switch = True
     seq_len: SequenceLength = 16
     batch_sequences: Size = 32
+    gamma: Fraction = 0.99
     priority_exponent: NonNegative = 0.9
     rescale_values: Switch = True
     target_update_steps: Size = 2_000
