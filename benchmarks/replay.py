@@ -1,4 +1,4 @@
-"""Speed and memory of the replay and of DQN. It takes about two minutes.
+"""Speed and memory of the replay and of DQN. It takes about a minute.
 
     python benchmarks/replay.py [dqn] [sampling] [scaling] [memory] [lz4]
 
