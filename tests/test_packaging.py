@@ -12,7 +12,7 @@ ROOT = Path(__file__).parent.parent
 TRAIN = """
 import sys, backstory.cli
 assert backstory.__file__.startswith(sys.argv[1]), backstory.__file__
-sys.exit(backstory.cli.main(["train", "stateless-cartpole", "--max-iterations", "2", "--out", "run"]))
+sys.exit(backstory.cli.main("train stateless-cartpole --max-iterations 2 --out run".split()))
 """
 
 

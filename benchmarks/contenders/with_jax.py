@@ -14,7 +14,7 @@ GAMMA, LAMBDA, CLIP, VALUE_COEF = 0.99, 0.95, 0.2, 0.5
 
 
 def step_cartpole(physics, age, action, key):
-    x, speed, angle, spin = physics.T
+    _, speed, angle, spin = physics.T
     push = (jnp.where(action == 1, 10.0, -10.0) + 0.05 * spin**2 * jnp.sin(angle)) / 1.1
     turn = (9.8 * jnp.sin(angle) - jnp.cos(angle) * push) / (
         0.5 * (4 / 3 - 0.1 * jnp.cos(angle) ** 2 / 1.1)

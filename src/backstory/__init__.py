@@ -15,8 +15,8 @@ if TYPE_CHECKING:
     from backstory.policy.memory import Memory
     from backstory.policy.policy import Policy
     from backstory.tools.evaluation import evaluate
-    from backstory.tools.export import export
     from backstory.tools.explain import explain
+    from backstory.tools.export import export
     from backstory.training.loading import load
     from backstory.training.trainer import Trainer
 

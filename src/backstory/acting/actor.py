@@ -9,6 +9,7 @@ from backstory.acting.log import Log
 from backstory.data.steps import Episode, StateRule, Steps
 from backstory.data.types import Array, Columns, Tree
 from backstory.errors import RunError
+from backstory.kernels.jit import kernel
 from backstory.policy.heads import Draw
 from backstory.policy.policy import NoLegalActionError, Policy
 
@@ -192,19 +193,18 @@ class Actor:
         return harvest
 
     def _store_due_states(self, slots: Slots) -> None:
-        (index,) = (self.step[slots] == self._store_at[slots]).nonzero()
-        if not len(index):
-            return
-        due, rule = self._slots[slots][index], self._rule
-        self._log.add_state(index, tuple([part[due] for part in self._state]))
-        if rule.period is None:
-            self._store_at[due] = _NEVER
-        else:
-            following = self.step[due] + 1
-            position = (
-                following if rule.from_episode_start else following - self._fragment_start[due]
-            )
-            self._store_at[due] = following + (rule.phase - position) % rule.period
+        rule = self._rule
+        index, due = _due(
+            self._slots[slots],
+            self.step,
+            self._fragment_start,
+            self._store_at,
+            rule.period or 0,
+            rule.phase,
+            rule.from_episode_start,
+        )
+        if len(due):
+            self._log.add_state(index, tuple([part.take(due, 0) for part in self._state]))
 
     def _close_fragments(self, slots: Array, terminated: Array, truncated: Array) -> None:
         if not len(slots):
@@ -263,3 +263,24 @@ class Actor:
         for array, saved in zip(self._live(), state["live"], strict=True):
             array[...] = saved
         self._fragment_start[:] = self._store_at[:] = self.step
+
+
+@kernel
+def _due(
+    slots: Array,
+    step: Array,
+    fragment_start: Array,
+    store_at: Array,
+    period: int,
+    phase: int,
+    from_episode_start: bool,
+) -> tuple[Array, Array]:
+    """The places in `slots`, and the slots, whose state is stored now. `store_at` moves on."""
+    index, due, count = np.empty(len(slots), np.int64), np.empty(len(slots), np.int64), 0
+    for place, slot in enumerate(slots):
+        if step[slot] == store_at[slot]:
+            index[count], due[count], count = place, slot, count + 1
+            following = step[slot] + 1
+            position = following if from_episode_start else following - fragment_start[slot]
+            store_at[slot] = following + (phase - position) % period if period else _NEVER
+    return index[:count], due[:count]

@@ -8,8 +8,8 @@ from cyclopts import App, CycloptsError, Parameter, UnknownOptionError
 from backstory import __version__
 from backstory.cli.check import check
 from backstory.cli.eval import evaluate
-from backstory.cli.export import export
 from backstory.cli.explain import explain
+from backstory.cli.export import export
 from backstory.cli.flags import flag_for_synonym, join_values
 from backstory.cli.outcome import exit_status
 from backstory.cli.plot import plot

@@ -124,7 +124,7 @@ def _gradient(
             clipped = -min(max(ratio, 1 - clip_ratio), 1 + clip_ratio) * advantage
             if clipped > policy_loss:
                 policy_loss, slope = clipped, 0.0
-        error = np.float64(value[n, 0]) - target
+        error: Any = np.float64(value[n, 0]) - target
         value_loss = error * error
         held = min(max(value[n, 0], targets[1, n] - clip_value), targets[1, n] + clip_value)
         if held != value[n, 0] and (held - target) ** 2 > value_loss:

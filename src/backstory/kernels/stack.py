@@ -191,7 +191,7 @@ def _single_steps(steps: int, parts: int) -> list[tuple[Array, Array, Array]]:
 
 
 @kernel
-def _time_major(lengths: Any, sequences: Any) -> Any:
+def _time_major(lengths: Any, sequences: Any) -> tuple[Array, Array]:
     """The rows of `sequences` (longest first) in time-major order, and the count at each time."""
     starts = np.empty(len(lengths), np.int64)
     total = steps = 0

@@ -36,14 +36,15 @@ def advance(
         raise InputError(fault[1])
     count, history = len(next(iter(observation.values()))), policy.history
     names = carried_names(policy)
-    if carried is None or (fresh is not None and fresh.all()):
+    beginning = 0 if fresh is None else np.count_nonzero(fresh)
+    if carried is None or beginning == count:
         inputs, state = history.first(observation), policy.network.initial_host_state(count)
     else:
         state = carried[: len(carried) - len(names)]
         before = dict(zip(names, carried[len(state) :], strict=True))
         earned = _rewards(reward, count, fresh) if history.prev_reward else np.empty(0)
         inputs = history.following(before, observation, before.get("prev_action", earned), earned)
-        if fresh is not None and fresh.any():
+        if fresh is not None and beginning:
             first, initial = history.first(observation), policy.network.initial_host_state(count)
             inputs = {name: _where(fresh, first[name], inputs[name]) for name in inputs}
             state = tuple(_where(fresh, *pair) for pair in zip(initial, state, strict=True))
@@ -128,9 +129,8 @@ class Agent:
 
 
 def _check_state(policy: "Policy", state: HostState, count: int) -> None:
-    inputs = policy.history.first(policy.observations.empty(0))
-    parts = (*policy.network.initial_host_state(1), *map(inputs.__getitem__, carried_names(policy)))
-    given, wanted = [part.shape for part in state], [(count, *part.shape[1:]) for part in parts]
+    given = [part.shape for part in state]
+    wanted = [(count, *shape) for shape in policy.carried_shapes]
     if given != wanted:
         raise InputError(
             f"state is not that of {count} episodes of this policy: its shapes are {given}, "

@@ -97,7 +97,7 @@ class Compiled:
             to_host(x), lengths, [to_host(s) for s in state], torch.get_num_threads(), record
         )
         results = (
-            _Recorded.apply((self.stack, tape, outputs), x, *parameters)
+            _Recorded.apply((self.stack, tape, outputs), x, *parameters)  # type: ignore[no-untyped-call]
             if record
             else [torch.from_numpy(output) for output in outputs]
         )

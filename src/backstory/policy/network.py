@@ -70,6 +70,9 @@ class Tower(nn.Module):
                 self.passes = [*before, Compiled(memory.output_size, [], heads)]
         return self.passes
 
+    def _own(self, vector: Array) -> Array:
+        return vector if vector.shape[1] == self._width else vector[:, : self._width].copy()
+
     def _read(self, features: Features) -> Tensor:
         return features["vector"][:, : self._width] if self.front is None else self.front(features)
 
@@ -113,7 +116,7 @@ class Tower(nn.Module):
             with torch.no_grad():
                 x = to_host(self._read({"vector": torch.from_numpy(vector), **images}))
         else:
-            x = np.ascontiguousarray(vector[:, : self._width])
+            x = self._own(vector)
         x = x if summary is None else np.concatenate([x, summary], 1)
         *before, last = self._compiled(x.shape[1])
         if self.has_compiled_memory:
@@ -230,7 +233,7 @@ class Network(nn.Module):
         backwards = []
         for tower in self._towers:
             own, state = state[: tower.state_parts], state[tower.state_parts :]
-            x = np.ascontiguousarray(vector[:, : tower._width])
+            x = tower._own(vector)
             made, backward = tower._compiled(tower._width)[0].differentiate(x, lengths, own)
             outputs.update(zip(tower._heads, made, strict=True))
             backwards.append((backward, tower._heads))

@@ -16,12 +16,16 @@ from backstory.data.spaces import categories
 from backstory.data.steps import Steps
 from backstory.data.types import Array, Columns
 from backstory.errors import InputError
+from backstory.kernels.features import standardize
 from backstory.policy.devices import to_device
 from backstory.policy.history import History
 from backstory.policy.statistics import Moments
 
 Features = dict[str, Tensor]
 """`vector` [N, F]; each image, by its column's name; and `mask` [N, options] if there is one."""
+CODES = "codes of "
+"""Before an image's name, the feature that holds its bytes as they came."""
+SMALL_SIDE = 14
 
 
 class Scaling(NamedTuple):
@@ -44,6 +48,16 @@ def channel_axis(shape: tuple[int, ...]) -> int | None:
     if (first == middle) != (middle == last):
         return -1 if first == middle else -3
     return -3 if first < last else -1
+
+
+def picture_size(shape: tuple[int, ...]) -> tuple[int, ...]:
+    """An image's height and width."""
+    return shape[-3:-1] if channel_axis(shape) == -1 else shape[-2:]
+
+
+def is_grid(leaf: Leaf) -> bool:
+    """Whether an image is so small that its bytes may name things, as MiniGrid's do."""
+    return leaf.dtype == np.uint8 and min(picture_size(leaf.shape)) < SMALL_SIDE
 
 
 class Normalizer(torch.nn.Module):
@@ -117,14 +131,14 @@ class Normalizer(torch.nn.Module):
         vector = np.zeros((count, self.width), np.float32)
         frames, clip = self._history.frame_stack, self._scaling.clip_obs
         for name in self._boxes:
-            values = inputs[name]
-            if (moments := self._moments.get(name)) is not None:
-                values = values.reshape(count * frames, len(moments.mean)) - moments.mean
-                values *= moments.scale
-                if clip is not None:
-                    np.minimum(np.maximum(values, -clip, out=values), clip, out=values)
-            place = self.places[name]
-            vector[:, place] = values.reshape(count, place.stop - place.start)
+            values, place = inputs[name], self.places[name]
+            if (moments := self._moments.get(name)) is None:
+                vector[:, place] = values.reshape(count, place.stop - place.start)
+                continue
+            # One compiled signature serves every dtype but float32.
+            values = values if values.dtype == np.float32 else values.astype(np.float64)
+            values = values.reshape(count, frames, len(moments.mean))
+            standardize(values, moments.mean, moments.scale, clip or math.inf, vector, place.start)
         for name, (sizes, starts) in self._categories.items():
             first = starts_of(np.tile(sizes, frames)) - np.tile(starts, frames)
             hot = inputs[name].reshape(count, len(first)).astype(np.int64) + first
@@ -151,7 +165,14 @@ class Normalizer(torch.nn.Module):
         parts = [inputs[name].reshape(len(inputs[name]), -1) != 0 for name in self._masks]
         return np.concatenate(parts, 1) if parts else None
 
-    def image(self, leaf: Leaf, raw: Tensor) -> Tensor:
+    def image_features(self, raw: Mapping[str, Tensor]) -> Features:
+        """Each image, scaled, and the bytes of each one that may be a grid of codes."""
+        features = {leaf.name: self._image(leaf, raw[leaf.name]) for leaf in self.images}
+        return features | {
+            CODES + leaf.name: raw[leaf.name] for leaf in self.images if is_grid(leaf)
+        }
+
+    def _image(self, leaf: Leaf, raw: Tensor) -> Tensor:
         """An image as float32, scaled once: by its channels' statistics, or bytes to [0, 1]."""
         moments = self._moments.get(leaf.name)
         if moments is None:
@@ -187,7 +208,7 @@ class Normalizer(torch.nn.Module):
             parts["prev_action"] = torch.where(action[:, :1].isnan(), 0.0, torch.cat(shown, 1))
         if self._history.prev_reward:
             parts["prev_reward"] = inputs["prev_reward"][:, None]
-        features = {leaf.name: self.image(leaf, inputs[leaf.name]) for leaf in self.images}
+        features = self.image_features(inputs)
         ordered = [parts[name].float() for name in self.places]
         nothing = next(iter(inputs.values())).shape[0], 0
         features["vector"] = torch.cat(ordered, 1) if ordered else torch.zeros(nothing)

@@ -1,5 +1,6 @@
 """`Policy`: everything between a raw observation and an action."""
 
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ from backstory.data.ragged import starts_of
 from backstory.data.spaces import Space
 from backstory.data.types import Array, Columns, HostState
 from backstory.errors import InputError
-from backstory.policy.agent import Agent, predict
+from backstory.policy.agent import Agent, carried_names, predict
 from backstory.policy.building import build_head, build_network
 from backstory.policy.devices import to_device
 from backstory.policy.heads import Draw
@@ -78,12 +79,19 @@ class Policy(torch.nn.Module):
         """
         return predict(self, observation, state, episode_start, deterministic, reward)
 
+    @cached_property
+    def carried_shapes(self) -> list[tuple[int, ...]]:
+        """The shape, for one episode, of each part of the state that `predict` hands over."""
+        inputs = self.history.first(self.observations.empty(0))
+        parts = [*self.network.initial_host_state(1), *(inputs[n] for n in carried_names(self))]
+        return [part.shape[1:] for part in parts]
+
     def _images(self, inputs: Columns) -> Features:
         normalizer, network, _ = self._parts
-        return {
-            leaf.name: normalizer.image(leaf, to_device(inputs[leaf.name], network.device))
-            for leaf in normalizer.images
+        raw = {
+            leaf.name: to_device(inputs[leaf.name], network.device) for leaf in normalizer.images
         }
+        return normalizer.image_features(raw) if raw else {}
 
     def features(self, inputs: Columns) -> Features:
         """What the network takes, on its device, from raw `inputs` [N, ...]."""

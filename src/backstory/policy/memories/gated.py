@@ -36,7 +36,7 @@ class Gated(Memory, Compilable):
                 torch.nn.init.zeros_(parameter)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
         # A copy's weights lie apart, and cuDNN would gather them again on every call.
         self.rnn.flatten_parameters()
 

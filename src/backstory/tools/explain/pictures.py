@@ -66,7 +66,7 @@ def _bar(sequence: Tree, width: int) -> str:
     if width < 2:
         return tail if tail and sequence["first_step"] else head
     room = width - len(tail)
-    return (head + number * (len(number) < room)).ljust(room, "=") + tail
+    return str((head + number * (len(number) < room)).ljust(room, "=") + tail)
 
 
 def draw_windows(windows: Sequence[Tree], episode_steps: int, start_mark: str) -> list[str]:
