@@ -20,6 +20,10 @@ def test_acknowledged_episodes_survive_kills(tmp_path):
         play(remote, 4, end=False, episode_id="open")
         for length in range(5, 14):
             play(local if length % 2 else remote, length)
+        empty = {"episode_id": "reused", "step": 0, "observation": [0, 0]}
+        first.send("start_episode", {"episode_id": "reused"})
+        assert first.send("end_episode", empty)[0] == 200
+        assert first.send("start_episode", {"episode_id": "reused"})[0] == 200
         first.send("start_episode", {"episode_id": "last"})
         first.send("get_action", end | {"step": 0, "reward": 0})
         assert first.send("end_episode", end)[0] == 200
@@ -33,6 +37,7 @@ def test_acknowledged_episodes_survive_kills(tmp_path):
         assert second.status()["received_steps"] == 85
         assert second.send("end_episode", end) == (200, {"ended": True})
         assert second.send("get_action", end | {"episode_id": "open"})[0] == 404
+        assert second.send("end_episode", empty)[0] == 404
         play(Client(second.url), 2)
 
     with Process(tmp_path, "--resume", "run") as third:

@@ -108,9 +108,13 @@ class Desk:
             )
             is_local = message.inference == "local"
             episode = Open(name, message.request_id, pool, pool.take(), number, is_local)
-            episodes.add(episode)
+            void = episodes.add(episode)
             if outbox:
                 outbox.next_episode += 1
+                if void:
+                    outbox.receipts.append(void)
+                    with self._changing():
+                        outbox.send()
         ticket = {"number": episode.number, "env": episode.slot, "tag": actors.refresh()}
         return {"episode_id": name, **(ticket if episode.is_local else {})}
 

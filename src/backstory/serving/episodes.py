@@ -60,9 +60,13 @@ class Episodes:
         if size > self._limits.max_id_bytes:
             raise Refusal("invalid", f"{name} is longer than {self._limits.name('max_id_bytes')}")
 
-    def add(self, episode: Open) -> None:
-        """Open an episode. Its id may be that of a closed one."""
+    def add(self, episode: Open) -> Tree | None:
+        """Open an episode. If a closed one had its id, returns a note that voids that receipt.
+
+        After a restart, the old receipt could else acknowledge the end of the new, lost episode.
+        """
         self.open[episode.id] = episode
+        return {"id": episode.id} if self._receipts.pop(episode.id, None) else None
 
     def close(self, episode: Open, last_call: str | None) -> Tree:
         """Free an episode's slot, and return its receipt for the journal."""
@@ -73,9 +77,10 @@ class Episodes:
         return receipt
 
     def remember(self, receipt: dict[str, Any]) -> None:
-        """Keep a receipt, in place of the oldest if there are too many."""
+        """Keep a receipt, in place of the oldest if there are too many, or void one."""
         self._receipts.pop(receipt["id"], None)
-        self._receipts[receipt["id"]] = Receipt(**receipt)
+        if "last_call" in receipt:
+            self._receipts[receipt["id"]] = Receipt(**receipt)
         if len(self._receipts) > max(self._limits.max_open_episodes, 1000):
             del self._receipts[next(iter(self._receipts))]
 
