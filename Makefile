@@ -4,11 +4,11 @@ TORCH := torch==2.13.0
 
 .PHONY: demo test lint peers lock
 
-demo: .venv/installed
+demo: .venv/bin/backstory
 	$(BIN)/backstory train stateless-cartpole
 
 test: lint
-	$(BIN)/pytest -q $(ARGS)
+	$(BIN)/pytest -q --numprocesses 2 --dist loadfile $(ARGS)
 
 lint: .venv/installed
 	$(BIN)/ruff check .
@@ -17,10 +17,15 @@ lint: .venv/installed
 	$(BIN)/lint-imports
 
 # torch comes first and alone, so that nothing else pulls in another build of it.
-.venv/installed: pyproject.toml requirements-dev.lock
+.venv/bin/backstory:
 	$(PYTHON) -m venv .venv
+	$(BIN)/pip install -q 'pip>=25.3'
 	$(BIN)/pip install -q $(TORCH)
+	$(BIN)/pip install -q -c requirements-dev.lock -e .
+
+.venv/installed: pyproject.toml requirements-dev.lock | .venv/bin/backstory
 	$(BIN)/pip install -q -c requirements-dev.lock -e ".[dev]"
+	$(BIN)/pip install -q -c requirements-dev.lock --build-constraint requirements-build.txt visdom
 	touch $@
 
 # The benchmarks' other peers and envs. Sample Factory needs an old Gymnasium, so it lives apart.
