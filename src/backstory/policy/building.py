@@ -4,6 +4,8 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
+from torch import nn
+
 from backstory.data.actions import ActionSpec
 from backstory.data.observations import ObservationSpec
 from backstory.errors import InputError
@@ -38,6 +40,23 @@ def _factory(choice: Any, setting: str) -> Callable[..., Any]:
     factory: Callable[..., Any] = resolve(choice, setting) if isinstance(choice, str) else choice
     if not callable(factory):
         raise InputError(f"{setting} = {choice!r} is neither a class nor a function")
+    if isinstance(factory, nn.Module):
+        raise InputError(
+            f"{setting} is a {type(factory).__name__} that is already built; pass its class or "
+            "a function that builds it, since each network needs its own"
+        )
+    return factory
+
+
+def _encoder_factory(choice: Any) -> Callable[..., Any]:
+    factory = _factory(choice, "encoder")
+    try:
+        inspect.signature(factory).bind("space")
+    except TypeError as error:
+        name = getattr(factory, "__name__", factory)
+        raise InputError(
+            f"encoder {name} cannot be made from the observation space alone: {error}"
+        ) from None
     return factory
 
 
@@ -54,6 +73,16 @@ def _make(factory: Callable[..., Any], *sizes: Any, **keywords: Any) -> Any:
     return factory(*sizes, **keywords)
 
 
+def _refuse_lazy_layers(module: nn.Module, setting: str) -> None:
+    for part in module.modules():
+        if any(map(nn.parameter.is_lazy, (*part.parameters(False), *part.buffers(False)))):
+            raise InputError(
+                f"the {setting} holds a {type(part).__name__}, which has no weights until it is "
+                "called, and training makes up no batch to call it on. Give the layer its sizes, "
+                "or call it once when you build it."
+            )
+
+
 def build_memory(settings: Settings, input_size: int) -> Memory:
     """The memory that `memory` names."""
     choice, keywords = settings.memory, settings.memory_kwargs
@@ -68,11 +97,15 @@ def build_memory(settings: Settings, input_size: int) -> Memory:
         memory = _make(Attention, input_size, size, layers, settings.attention_len, **keywords)
     else:
         sizes = {n: v for n, v in (("memory_size", size), ("memory_layers", layers)) if v}
-        memory = _make(_factory(choice, "memory"), input_size, **{**sizes, **keywords})
+        factory = _factory(choice, "memory")
+        if isinstance(factory, type) and not issubclass(factory, Memory):
+            raise InputError(f"memory must make a backstory.Memory, not a {factory.__name__}")
+        memory = _make(factory, input_size, **{**sizes, **keywords})
     if not isinstance(memory, Memory):
         raise InputError(f"memory must make a backstory.Memory, not a {type(memory).__name__}")
     if not hasattr(memory, "output_size"):
         raise InputError(f"{type(memory).__name__}.__init__ must set self.output_size")
+    _refuse_lazy_layers(memory, "memory")
     return memory
 
 
@@ -94,8 +127,9 @@ def build_network(
         front: CustomFront | ImageFront | None = None
         sizes, frames = settings.encoder, settings.frame_stack
         if not isinstance(sizes, tuple):
-            factory, sizes = _factory(sizes, "encoder"), ()
+            factory, sizes = _encoder_factory(sizes), ()
             front = CustomFront(factory, observations.space, leaves, normalizer.places, frames)
+            _refuse_lazy_layers(front, "encoder")
         elif images := [leaf for leaf in leaves if leaf.kind == "image"]:
             front = ImageFront(images, width, frames)
         inputs = summary_size + (width if front is None else front.output_size)
