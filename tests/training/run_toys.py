@@ -15,6 +15,7 @@ from backstory.settings import from_mapping
 from backstory.training.run_folder import open_checkpoint
 
 TIMES = {"seconds", "steps_per_second", "collect_seconds", "learn_seconds"}
+TIMES |= {"env_seconds", "act_seconds"}
 _REPLAY = {"warmup_steps": 32, "replay_steps": 100, "batch_sequences": 4, "report_steps": 32}
 _OWN = {
     "ppo": {"minibatch_steps": 16, "epochs": 2},

@@ -1,8 +1,10 @@
 """Reports, stop rules, callbacks and the files of a real run."""
 
 import json
+import time
 from collections import Counter
 
+import gymnasium
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -234,3 +236,19 @@ def test_stable_baselines3_reads_the_run_and_evaluates_the_policy(tmp_path):
     envs.seed(7)
     returns, _ = evaluate_policy(policy, envs, 6, return_episode_rewards=True)
     assert sorted(returns) == sorted(expected)
+
+
+def test_time_that_an_env_waits_is_reported_as_the_envs():
+    class Slow(gymnasium.Wrapper):
+        def step(self, action):
+            time.sleep(0.01)
+            return super().step(action)
+
+    settings = backstory.PPO(
+        env=lambda: Slow(gymnasium.make("CartPole-v1")), num_envs=2, rollout_len=5
+    )
+    with backstory.Trainer(settings) as trainer:
+        report = trainer.step()
+    assert report["env_seconds"] >= 0.1
+    assert report["act_seconds"] > 0
+    assert report["env_seconds"] + report["act_seconds"] == pytest.approx(report["collect_seconds"])

@@ -1,5 +1,6 @@
 """The source whose envs this process steps."""
 
+import time
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -7,8 +8,9 @@ import numpy as np
 
 from backstory.acting.actor import ALL, Actor, Harvest
 from backstory.data.steps import StateRule
-from backstory.data.types import Columns, Tree
+from backstory.data.types import Array, Columns, Tree
 from backstory.envs.factory import make_envs
+from backstory.envs.interface import Outcome
 from backstory.errors import RunError
 from backstory.policy.policy import Policy
 from backstory.settings import Settings
@@ -39,6 +41,7 @@ class LocalSource:
     """One actor, with a slot for each env. A Ray worker runs one too, with its `share`."""
 
     _actor: Actor
+    env_seconds: float | None = None
 
     def __init__(self, settings: Settings, share: Share | None = None) -> None:
         self._rollout_len, self._reset_each_round = settings.rollout_len, settings.reset_each_round
@@ -115,6 +118,7 @@ class LocalSource:
         if not self._between_rounds:
             raise RunError("an earlier round was broken off; resume from a checkpoint to go on")
         self._between_rounds = False
+        self.env_seconds = 0.0
         for _ in range(rounds):
             for _ in range(self._rollout_len):
                 self._step() if self.exact_rounds else self._step_around_filler()
@@ -127,9 +131,15 @@ class LocalSource:
         """What the rounds since the last harvest gave."""
         return self._actor.harvest()
 
+    def _step_envs(self, actions: Array) -> Outcome:
+        start = time.perf_counter()
+        outcome = self._envs.step(actions)
+        self.env_seconds = (self.env_seconds or 0.0) + time.perf_counter() - start
+        return outcome
+
     def _step(self) -> None:
         actor = self._actor
-        got = self._envs.step(actor.act(ALL))
+        got = self._step_envs(actor.act(ALL))
         actor.observe(ALL, got.observation, got.reward, got.terminated, got.truncated, got.success)
         if len(got.restarted):
             actor.begin(got.restarted, got.first_observation)
@@ -140,7 +150,7 @@ class LocalSource:
         actions = np.zeros((len(self._running), self._envs.actions.width), np.float32)
         if len(real):
             actions[real] = actor.act(real)
-        got = self._envs.step(actions)
+        got = self._step_envs(actions)
         if len(real):
             observation = {name: column[real] for name, column in got.observation.items()}
             flags = got.terminated[real], got.truncated[real]

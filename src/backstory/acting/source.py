@@ -16,12 +16,14 @@ class Source(Protocol):
         observation_space: without the keys in `ignore_keys`.
         round_steps: the steps in a round,
         exact_rounds: or the most that it can hold, if this is false.
+        env_seconds: the time that the last `collect` spent in envs, if this process steps them.
     """
 
     observation_space: Space
     action_space: Space
     round_steps: int
     exact_rounds: bool
+    env_seconds: float | None
 
     def start(self, policy: Policy, rule: StateRule, saved: Tree | None) -> bool:
         """Begin episodes and prime the policy's statistics, or go on from what `state` gave.

@@ -55,6 +55,7 @@ class ServerSource:
     """
 
     exact_rounds = True
+    env_seconds: float | None = None
     count_steps: Callable[[], tuple[int, int, int]]
     is_new: bool
     desk: Desk

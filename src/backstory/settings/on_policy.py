@@ -78,4 +78,4 @@ class A2C(OnPolicy):
     minibatch_steps: Size | None = None
     epochs: Size = 1
     lr: NonNegative = 3e-3
-    entropy_coef: NonNegative = 0.01
+    entropy_coef: NonNegative = 0.03

@@ -66,6 +66,7 @@ class Iteration:
         self._progress, self._schedule = progress, schedule
         self.first_step, self.evaluation = progress.env_steps, evaluation
         self.collect_seconds = self.learn_seconds = 0.0
+        self.env_seconds: float | None = None
         # Whoever calls `step` beyond a limit wants whole iterations.
         self._limited = schedule.limit_reached(progress.env_steps, progress.seconds) is None
 

@@ -17,6 +17,7 @@ SUSPICIOUS_GAP = 1e-2
 def make_report(progress: Progress, iteration: Iteration, learner: Learner) -> Report:
     """Read-only, and with None for every figure that is undefined."""
     counters, steps = learner.counters, progress.env_steps - iteration.first_step
+    in_envs = iteration.env_seconds
     report: dict[str, Any] = {
         "iteration": progress.iteration,
         "env_steps": progress.env_steps,
@@ -31,6 +32,8 @@ def make_report(progress: Progress, iteration: Iteration, learner: Learner) -> R
         "seconds": progress.seconds,
         "steps_per_second": steps / iteration.seconds if iteration.seconds else None,
         "collect_seconds": iteration.collect_seconds,
+        "env_seconds": in_envs,
+        "act_seconds": None if in_envs is None else iteration.collect_seconds - in_envs,
         "learn_seconds": iteration.learn_seconds,
         "lr": iteration.lr,
         **learner.report(),

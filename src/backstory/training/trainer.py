@@ -136,6 +136,8 @@ class Trainer:
         while not learner.ready:
             harvest = self._source.collect(learner.rounds)
             iteration.collect_seconds += iteration.lap()
+            if (in_envs := self._source.env_seconds) is not None:
+                iteration.env_seconds = (iteration.env_seconds or 0.0) + in_envs
             self._absorb(harvest)
             stops = self._stop_request is not None or iteration.cannot_wait(self._steps_its_envs)
             if stops and not learner.ready:

@@ -32,6 +32,7 @@ class WorkerSource:
     """
 
     exact_rounds = True
+    env_seconds: float | None = None
     _policy: Policy
 
     def __init__(self, settings: Settings) -> None:
