@@ -48,7 +48,7 @@ def test_defaults_give_way_to_what_the_user_sets(algorithm):
         memory = given.get("memory", algorithm().memory)
         whole = given.get("seq_len") == "episode"
         stride = given.get("seq_stride", 0)
-        if (given.get("burn_in") and (memory == "none" or whole)) or (
+        if (given.get("burn_in") and whole) or (
             stride and (whole or stride > given.get("seq_len", stride))
         ):
             with pytest.raises(InputError, match=r"burn_in|seq_stride"):

@@ -79,7 +79,11 @@ class OffPolicy(Settings):
         carries_state = self.memory != "none" and self.seq_len != "episode"
         needs = "a memory, and a number as seq_len"
         self._only_when(carries_state, needs, "start_state")
-        self._only_when(carries_state or not self.burn_in, needs, "burn_in")
+        # With the empty state of `none` a burn-in is idle, but it is run: a sweep over memories
+        # then draws the same windows.
+        self._only_when(
+            self.seq_len != "episode" or not self.burn_in, "a number as seq_len", "burn_in"
+        )
         self._fill("burn_in", self._usual_burn_in if carries_state else 0)
         self._complete_sizes()
 

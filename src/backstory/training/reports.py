@@ -10,7 +10,7 @@ from backstory.training.progress import Iteration, Progress
 
 Report = Mapping[str, Any]
 
-SUSPICIOUS_GAP = 1e-2
+SUSPICIOUS_GAP = 1e-3
 """Rounding gives an `actor_learner_gap` of about 1e-6. A model that passes this is at fault."""
 
 
