@@ -13,6 +13,7 @@ from served_toys import Counting
 from backstory import A2C, ACER, DQN, PPO, R2D2, BackstoryError
 from backstory.client import Client, RequestError
 from backstory.data.steps import Steps
+from backstory.errors import BackstoryWarning
 from backstory.serving.messages import Observed, Start
 
 BASE = {
@@ -196,17 +197,36 @@ def test_abandoned_episodes_expire_as_truncated(tmp_path, inference):
     assert server.reports()[-1]["return_mean"] == 7
 
 
-def test_what_is_held_whole_is_limited(tmp_path):
+@MODES
+def test_an_episode_at_the_longest_length_can_still_be_ended(tmp_path, inference):
     settings = PPO(**BASE, batch_mode="complete_episodes", batch_steps=5, max_held_len=5)
     with on_a_thread(settings, tmp_path / "long") as server:
-        episode, _ = play(client := connect(server), 5, end=False)
+        episode, _ = play(client := connect(server, inference), 5, end=False)
         with pytest.raises(RequestError, match="max_held_len = 5"):
             client.get_action(episode, seen(5))
         client.end_episode(episode, seen(5), truncated=True)
     assert server.episodes() == [(5, 5)]
 
+
+def test_a_local_client_keeps_its_uploads_within_the_body_limit(tmp_path):
+    settings = PPO(**BASE, batch_steps=500)
+    with on_a_thread(settings, tmp_path, max_body_bytes=8000) as server:
+        play(connect(server, "local"), 70)
+    assert server.episodes() == [(70, 70)]
+
+
+def test_a_batch_that_cannot_fit_the_buffer_is_named_at_the_start(tmp_path):
+    with (
+        pytest.warns(BackstoryWarning, match="500 steps x .*--max-buffered-bytes"),
+        on_a_thread(PPO(**BASE, batch_steps=500), tmp_path, max_buffered_bytes=10_000) as server,
+    ):
+        server.status()
+
+
+def test_what_is_held_whole_is_limited(tmp_path):
+    settings = PPO(**BASE, batch_mode="complete_episodes", batch_steps=5)
     limits = {"max_buffered_bytes": 10_000, "max_queued_steps": 999, "request_timeout_seconds": 2.0}
-    with on_a_thread(settings.replace(max_held_len=999), tmp_path / "large", **limits) as server:
+    with on_a_thread(settings, tmp_path, **limits) as server:
         client = connect(server, retries=0)
         with pytest.raises(RequestError, match="--max-buffered-bytes"):
             play(client, 99, episode_id="large")
@@ -260,12 +280,23 @@ def test_an_end_that_cannot_be_written_is_not_acknowledged(tmp_path, monkeypatch
                 client.end_episode(episode, seen(2))
 
 
-def test_an_output_that_is_not_finite_ends_only_its_episode(tmp_path):
-    class Brittle(Counting):
-        def forward(self, x, state):
-            y, after = super().forward(x, state)
-            return y + (2 - state[0]).log(), after
+class Brittle(Counting):
+    def forward(self, x, state):
+        y, after = super().forward(x, state)
+        return y + (2 - state[0]).log(), after
 
+
+def test_a_local_step_is_not_recorded_twice_after_the_model_has_failed(tmp_path):
+    with on_a_thread(PPO(**BASE, memory=Brittle), tmp_path) as server:
+        client = connect(server, "local", memory=Brittle)
+        with pytest.raises(RequestError, match="output is NaN"):
+            play(client, 3, episode_id="brittle")
+        with pytest.raises(BackstoryError, match="no open episode"):
+            client.end_episode("brittle", seen(2), truncated=True)
+        assert server.status()["received_steps"] == 2
+
+
+def test_an_output_that_is_not_finite_ends_only_its_episode(tmp_path):
     with on_a_thread(PPO(**BASE, memory=Brittle), tmp_path) as server:
         client = connect(server)
         with pytest.raises(RequestError, match="output is NaN"):

@@ -4,15 +4,18 @@ import json
 import threading
 import time
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
 from backstory.acting.actor import ALL, Actor
+from backstory.client.connection import RequestError
 from backstory.client.remote import RemoteSession, Server
+from backstory.client.wire import HELD_TOO_LONG
 from backstory.data.steps import StateRule
 from backstory.data.types import Array, Columns, Tree
-from backstory.errors import InputError
+from backstory.errors import InputError, RunError
 from backstory.policy.policy import Policy
 from backstory.settings import from_mapping
 from backstory.settings.references import is_description
@@ -20,8 +23,6 @@ from backstory.settings.values import is_reference
 from backstory.training.loading import restore_policy
 
 _SLOT = np.zeros(1, np.int64)
-# Shorter fragments would spend more time on requests than on steps.
-_LEAST_FRAGMENT_LEN = 32
 
 
 class LocalPolicy:
@@ -85,7 +86,8 @@ class LocalSession:
                 local.policy, 1, local.rule, settings.seed, first_env=env, first_episode=number
             )
         self._actor.deterministic = ticket is None
-        self._fragment_len = max(settings.rollout_len, _LEAST_FRAGMENT_LEN)
+        self._fragment_len = ticket["fragment_len"] if ticket else settings.rollout_len
+        self._max_held_len = ticket["max_held_len"] if ticket else None
         self._patience = local.server.info["episode_timeout_seconds"] / 4
         self._tag, self._sent_at, self._ended = "", time.monotonic(), False
         self._unsent: Tree | None = None
@@ -94,6 +96,8 @@ class LocalSession:
         local, actor = self._local, self._actor
         if self._ended:
             raise InputError("this episode's end has not reached the server; repeat end_episode")
+        if self._max_held_len is not None and step >= self._max_held_len:
+            raise RequestError(HELD_TOO_LONG.format(self._max_held_len), "too_large")
         mask = local.policy.normalizer.mask(observation)
         if mask is not None:
             local.policy._require_legal(mask)
@@ -113,7 +117,13 @@ class LocalSession:
                 actor.begin(_SLOT, observation)
             else:
                 self._observe(observation, reward, False, False)
-            rows = actor.act(ALL)
+            try:
+                rows = actor.act(ALL)
+            except RunError as error:
+                # The step before is complete, and any further call would record it again.
+                with suppress(RequestError):
+                    self._upload()
+                raise RequestError(f"{error}, so the episode is over", "episode_ended") from None
         if chosen is not None:
             actor.overrule(ALL, chosen[None])
         return local.policy.actions.to_list(rows)[0]

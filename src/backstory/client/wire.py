@@ -13,6 +13,11 @@ from backstory.data.spaces import Space
 from backstory.errors import import_extra
 
 JSON, MSGPACK = "application/json", "application/msgpack"
+HELD_TOO_LONG = (
+    "complete_episodes holds an episode whole, and this one would pass max_held_len = {:,} "
+    "(--max-held-len raises it); end it as truncated"
+)
+"""Said by the server, or by a local client before it takes a step that would be refused."""
 _NUMERIC = re.compile(r"[<|][biuf][1248]")
 
 

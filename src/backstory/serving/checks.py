@@ -67,6 +67,12 @@ class Checks:
         # No draw is this unlikely, and a ratio against a smaller probability could overflow.
         self._least_log_prob = -(40 + np.log(actions.sizes).sum() + 8 * actions.box_size)
 
+    def step_bytes(self) -> tuple[int, int]:
+        """The least and the most that one step of a fragment takes."""
+        row = sum(column.nbytes for column in (*self._inputs.values(), *self._outputs.values()))
+        state = sum(part.nbytes for part in self._state)
+        return row + state * (self._rule.period == 1), row + state
+
     def bounded(self, name: str, values: Any, room: float = 1.0) -> None:
         """Finite values can still overflow in a gradient, and that would stop the learner."""
         most = self._limits.max_magnitude * room

@@ -25,6 +25,8 @@ from backstory.serving.outbox import Outbox
 from backstory.settings import DQN
 
 _ENDED = {"ended": True}
+# Shorter fragments would spend more time on requests than on steps.
+_LEAST_FRAGMENT_LEN = 32
 
 
 class Desk:
@@ -32,6 +34,7 @@ class Desk:
 
     Attributes:
         report: the last iteration's, for the status route.
+        step_bytes: the least that a step takes while it waits to be learned from.
         failure: why the server cannot go on, if it cannot.
     """
 
@@ -40,6 +43,12 @@ class Desk:
         self.episodes = Episodes(limits)
         self._settings = actors.policy.settings
         self._checks = Checks(actors.policy, actors.rule, limits)
+        self.step_bytes, most_step_bytes = self._checks.step_bytes()
+        # An upload may have two rows more than this. The other half of a body is left for names.
+        fitting = max(1, limits.max_body_bytes // 2 // most_step_bytes - 2)
+        self._fragment_len = min(max(self._settings.rollout_len, _LEAST_FRAGMENT_LEN), fitting)
+        whole = self._settings.batch_mode == "complete_episodes"
+        self._max_held_len = self._settings.max_held_len if whole else None
         self._batch: list[tuple[Open, Turn, asyncio.Future[Tree]]] = []
         self.untrained_steps = self.ended_episodes = self.expired_episodes = 0
         self.report: Tree = {}
@@ -115,7 +124,8 @@ class Desk:
                     outbox.receipts.append(void)
                     with self._changing():
                         outbox.send()
-        ticket = {"number": episode.number, "env": episode.slot, "tag": actors.refresh()}
+        ticket: Tree = {"number": episode.number, "env": episode.slot, "tag": actors.refresh()}
+        ticket |= {"fragment_len": self._fragment_len, "max_held_len": self._max_held_len}
         return {"episode_id": name, **(ticket if episode.is_local else {})}
 
     async def act(self, message: Observed) -> Tree:
@@ -259,13 +269,9 @@ class Desk:
             raise Refusal("out_of_order", "the episode's previous call is still being answered")
 
     def _require_room_for(self, episode: Open, length: int) -> None:
-        whole, most = self._settings.batch_mode == "complete_episodes", self._settings.max_held_len
-        if whole and episode.pool.explores and length > most:
-            raise Refusal(
-                "too_large",
-                f"complete_episodes holds an episode whole, and this one would pass max_held_len = "
-                f"{most:,} (--max-held-len raises it); end it as truncated",
-            )
+        most = self._max_held_len
+        if most is not None and episode.pool.explores and length > most:
+            raise Refusal("too_large", wire.HELD_TOO_LONG.format(most))
 
     def _prime(self, observation: Columns, trains: bool) -> None:
         if trains and self.outbox and not self.actors.primed:

@@ -13,7 +13,7 @@ from backstory.data.spaces import Space, space_from_json
 from backstory.data.steps import StateRule, Steps
 from backstory.data.types import Tree
 from backstory.envs.factory import make_envs
-from backstory.errors import BackstoryWarning
+from backstory.errors import BackstoryWarning, warn
 from backstory.policy.policy import Policy
 from backstory.serving.actors import Actors, Offer
 from backstory.serving.desk import Desk
@@ -92,6 +92,12 @@ class ServerSource:
         outbox = Outbox(inbox, actors, limits, min(batch_steps, self.round_steps))
         self.desk = desk = Desk(actors, limits, outbox)
         self._is_open = True
+        if isinstance(s, OnPolicy) and batch_steps * desk.step_bytes > limits.max_buffered_bytes:
+            warn(
+                f"a batch of {batch_steps:,} steps x {desk.step_bytes:,} bytes does not fit "
+                f"{limits.name('max_buffered_bytes')}, so clients will be refused before it is "
+                "full, and nothing will be learned. Raise that limit, or lower batch_steps."
+            )
         outbox.received_steps, outbox.next_episode = env_steps, self._next_episode
         desk.untrained_steps, desk.expired_episodes = own.get("counts", (0, 0))
         desk.ended_episodes = episodes
