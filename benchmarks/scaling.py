@@ -1,6 +1,6 @@
 """Whether time and memory grow linearly, and stay flat over a long run.
 
-python benchmarks/scaling.py [sizes] [long]. Each case runs in a process of its own.
+python benchmarks/scaling.py [sizes] [long]. Each case runs on one thread, in its own process.
 """
 
 import multiprocessing
@@ -12,7 +12,9 @@ import psutil
 
 import backstory
 
-W64 = backstory.PPO(env="StatelessCartPole", num_envs=64, minibatch_steps=2048, head_layers=[])
+W64 = backstory.PPO(
+    env="StatelessCartPole", num_envs=64, minibatch_steps=2048, head_layers=[], threads=1
+)
 # Episodes that outlast every sequence, so that sequences really have the length asked for.
 LONG = W64.replace(env="StatelessPendulum", seq_len=20, rollout_len=200, minibatch_steps=3200)
 SIZES = {

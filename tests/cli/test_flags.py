@@ -119,7 +119,7 @@ def test_help_is_grouped_and_names_defaults_and_algorithms(run, monkeypatch):
     assert status == 0
     assert {flag(name) for name in declarations()} <= lines.keys()
     assert out.index("Model") < out.index("--memory ") < out.index("Sequences")
-    assert "[default: 0.99]" in lines["--gamma"]
+    assert "[default: 0.99; dqn: 0.995]" in lines["--gamma"]
     assert "a2c: 1; only ppo, a2c]" in lines["--epochs"]
 
 

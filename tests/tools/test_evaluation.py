@@ -103,7 +103,7 @@ def test_a_vector_env_may_hold_more_envs_than_episodes(policy):
 
 @pytest.mark.parametrize("mode", [None, *AutoresetMode])
 def test_every_episode_gets_the_actions_of_a_fresh_agent(mode):
-    policy = trained(prev_action=True, prev_reward=True, frame_stack=2)
+    policy = trained(prev_action=True, prev_reward=True, frame_stack=2, head_layers=[])
     with torch.no_grad():
         generator = torch.Generator().manual_seed(0)
         for parameter in policy.parameters():

@@ -118,7 +118,8 @@ def _gradient(
         log_ratio = np.float64(log_probs[n] - targets[0, n])
         ratio = math.exp(log_ratio)
         if clip_ratio == 0:
-            policy_loss, slope = -log_prob * advantage, -np.float64(advantage)
+            slope: Any = -np.float64(advantage)
+            policy_loss = log_prob * slope
         else:
             policy_loss = slope = -ratio * advantage
             clipped = -min(max(ratio, 1 - clip_ratio), 1 + clip_ratio) * advantage

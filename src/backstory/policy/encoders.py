@@ -14,6 +14,7 @@ from backstory.data.spaces import Path, Space, nest, prune
 from backstory.errors import InputError
 from backstory.policy.dense import linear
 from backstory.policy.normalizer import (
+    CODE_COUNT,
     CODES,
     SMALL_SIDE,
     Features,
@@ -21,8 +22,6 @@ from backstory.policy.normalizer import (
     is_grid,
     picture_size,
 )
-
-_CODE_COUNT = 16
 
 
 def _convolutions(height: int, width: int) -> list[tuple[int, int, int]]:
@@ -48,7 +47,7 @@ class Cnn(nn.Module):
         self._size = picture_size(shape)
         height, width = self._size
         self._channels = channels = frames * math.prod(shape) // (height * width)
-        channels *= 1 + _CODE_COUNT * is_grid(leaf)
+        channels *= 1 + CODE_COUNT * is_grid(leaf)
         self.output_size = 256 if min(height, width) >= 36 else 128
         layers: list[nn.Module] = []
         for outputs, reach, stride in _convolutions(height, width):
@@ -67,16 +66,14 @@ class Cnn(nn.Module):
         dense = linear(channels * height * width, self.output_size)
         self.layers = nn.Sequential(*layers, nn.Flatten(), dense, nn.ReLU())
 
-    def _planes(self, image: Tensor) -> Tensor:
+    def _planes(self, image: Tensor, channels: int) -> Tensor:
         image = image.movedim(-1, -3) if self._channels_last else image
-        return image.reshape(-1, self._channels, *self._size)
+        return image.reshape(-1, channels, *self._size)
 
     def forward(self, image: Tensor, codes: Tensor | None) -> Tensor:
-        planes = self._planes(image)
+        planes = self._planes(image, self._channels)
         if codes is not None:
-            values = torch.arange(_CODE_COUNT, device=codes.device, dtype=planes.dtype)
-            hot = self._planes(codes.to(planes.dtype))[:, :, None] == values[:, None, None]
-            planes = torch.cat([planes, hot.flatten(1, 2).to(planes.dtype)], 1)
+            planes = torch.cat([planes, self._planes(codes, self._channels * CODE_COUNT)], 1)
         encoded: Tensor = self.layers(planes)
         return encoded
 
