@@ -109,11 +109,10 @@ def test_images_are_stored_as_bytes_and_scaled_once(shape):
 
 @pytest.mark.parametrize("shape", [(1, 1, 1), (2, 5), (7, 7, 3), (3, 15, 16), (2, 37, 39, 1)])
 def test_the_cnn_sees_every_pixel_of_any_image(shape):
-    policy = make_policy(pixels(*shape), frame_stack=2)
-    features = policy.features({"obs": np.zeros((8, 2, *shape), np.uint8)})
+    front = make_policy(pixels(*shape), frame_stack=2).network.towers[0].front
     torch.manual_seed(0)
     image = torch.randn(8, 2, *shape, requires_grad=True)
-    policy.network.towers[0].front({**features, "obs": image}).sum().backward()
+    front({"obs": image, "vector": torch.zeros(8, 0)}).sum().backward()
     assert image.grad.any(0).all()
 
 

@@ -13,41 +13,27 @@ from backstory.data.observations import Leaf
 from backstory.data.spaces import Path, Space, nest, prune
 from backstory.errors import InputError
 from backstory.policy.dense import linear
-from backstory.policy.normalizer import (
-    CODE_COUNT,
-    CODES,
-    SMALL_SIDE,
-    Features,
-    channel_axis,
-    is_grid,
-    picture_size,
-)
+from backstory.policy.normalizer import Features, channel_axis
 
 
 def _convolutions(height: int, width: int) -> list[tuple[int, int, int]]:
     """(channels, kernel, stride) of each layer."""
     if min(height, width) >= 36:
         return [(32, 8, 4), (64, 4, 2), (64, 3, 1)]  # Mnih et al. 2015
-    if min(height, width) >= SMALL_SIDE:
+    if min(height, width) >= 14:
         return [(16, 4, 2), (32, 3, 2)]
     return [(16, 2, 1), (32, 2, 1)]
 
 
 class Cnn(nn.Module):
-    """Convolutions that fit the image's size, then one dense layer. Frames become channels.
+    """Convolutions that fit the image's size, then one dense layer. Frames become channels."""
 
-    A grid also gets a one-hot channel for each small value of each of its channels: as an
-    intensity, a key (5) hardly differs from a ball (6).
-    """
-
-    def __init__(self, leaf: Leaf, frames: int) -> None:
+    def __init__(self, shape: tuple[int, ...], frames: int) -> None:
         super().__init__()
-        shape = leaf.shape
         self._channels_last = channel_axis(shape) == -1
-        self._size = picture_size(shape)
+        self._size = shape[-3:-1] if self._channels_last else shape[-2:]
         height, width = self._size
         self._channels = channels = frames * math.prod(shape) // (height * width)
-        channels *= 1 + CODE_COUNT * is_grid(leaf)
         self.output_size = 256 if min(height, width) >= 36 else 128
         layers: list[nn.Module] = []
         for outputs, reach, stride in _convolutions(height, width):
@@ -66,15 +52,10 @@ class Cnn(nn.Module):
         dense = linear(channels * height * width, self.output_size)
         self.layers = nn.Sequential(*layers, nn.Flatten(), dense, nn.ReLU())
 
-    def _planes(self, image: Tensor, channels: int) -> Tensor:
-        image = image.movedim(-1, -3) if self._channels_last else image
-        return image.reshape(-1, channels, *self._size)
-
-    def forward(self, image: Tensor, codes: Tensor | None) -> Tensor:
-        planes = self._planes(image, self._channels)
-        if codes is not None:
-            planes = torch.cat([planes, self._planes(codes, self._channels * CODE_COUNT)], 1)
-        encoded: Tensor = self.layers(planes)
+    def forward(self, image: Tensor) -> Tensor:
+        if self._channels_last:
+            image = image.movedim(-1, -3)
+        encoded: Tensor = self.layers(image.reshape(-1, self._channels, *self._size))
         return encoded
 
 
@@ -83,16 +64,13 @@ class ImageFront(nn.Module):
 
     def __init__(self, images: Sequence[Leaf], width: int, frames: int) -> None:
         super().__init__()
-        cnns = [Cnn(leaf, frames) for leaf in images]
+        cnns = [Cnn(leaf.shape, frames) for leaf in images]
         self.cnns = nn.ModuleList(cnns)
         self._names, self._width = [leaf.name for leaf in images], width
         self.output_size = width + sum(cnn.output_size for cnn in cnns)
 
     def forward(self, features: Features) -> Tensor:
-        seen = [
-            cnn(features[name], features.get(CODES + name))
-            for cnn, name in zip(self.cnns, self._names, strict=True)
-        ]
+        seen = [cnn(features[name]) for cnn, name in zip(self.cnns, self._names, strict=True)]
         return torch.cat([features["vector"][:, : self._width], *seen] if self._width else seen, 1)
 
 

@@ -1,7 +1,7 @@
 """Turns raw inputs into the numbers that the network takes, and scales rewards."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -23,11 +23,6 @@ from backstory.policy.statistics import Moments
 
 Features = dict[str, Tensor]
 """`vector` [N, F]; each image, by its column's name; and `mask` [N, options] if there is one."""
-CODES = "codes of "
-"""Before an image's name, the feature that says which small value each of its bytes has."""
-CODE_COUNT = 16
-_RARE_CODE = 0.01  # added to a code's variance, so that a new one counts ten, not thousands
-SMALL_SIDE = 14
 
 
 class Scaling(NamedTuple):
@@ -50,16 +45,6 @@ def channel_axis(shape: tuple[int, ...]) -> int | None:
     if (first == middle) != (middle == last):
         return -1 if first == middle else -3
     return -3 if first < last else -1
-
-
-def picture_size(shape: tuple[int, ...]) -> tuple[int, ...]:
-    """An image's height and width."""
-    return shape[-3:-1] if channel_axis(shape) == -1 else shape[-2:]
-
-
-def is_grid(leaf: Leaf) -> bool:
-    """Whether an image is so small that its bytes may name things, as MiniGrid's do."""
-    return leaf.dtype == np.uint8 and min(picture_size(leaf.shape)) < SMALL_SIDE
 
 
 class Normalizer(torch.nn.Module):
@@ -112,9 +97,6 @@ class Normalizer(torch.nn.Module):
         watched += self.images if standardize_images else []
         self._watched = watched if scaling.normalize_obs else []
         self._moments = {leaf.name: Moments(_statistics_size(leaf)) for leaf in self._watched}
-        self._grids = [leaf for leaf in self.images if standardize_images and is_grid(leaf)]
-        for leaf in self._grids if scaling.normalize_obs else ():
-            self._moments[CODES + leaf.name] = Moments(CODE_COUNT * math.prod(leaf.shape))
         self.observations = torch.nn.ModuleList(self._moments.values())
         self.returns = Moments(1)
 
@@ -170,31 +152,7 @@ class Normalizer(torch.nn.Module):
         parts = [inputs[name].reshape(len(inputs[name]), -1) != 0 for name in self._masks]
         return np.concatenate(parts, 1) if parts else None
 
-    def image_features(self, raw: Mapping[str, Tensor]) -> Features:
-        """Each image, scaled, and the codes of each grid."""
-        features = {leaf.name: self._image(leaf, raw[leaf.name]) for leaf in self.images}
-        return features | {
-            CODES + leaf.name: self._codes(leaf, raw[leaf.name]) for leaf in self._grids
-        }
-
-    def _codes(self, leaf: Leaf, raw: Tensor) -> Tensor:
-        """[N, codes, ...] one-hot, and standardised cell by cell.
-
-        Most of a grid is the same walls and floor at every step. Without this they drown the one
-        cell that tells two situations apart.
-        """
-        values = torch.arange(CODE_COUNT, device=raw.device, dtype=torch.float32)
-        hot = (raw[:, None].float() == values.reshape(-1, *[1] * (raw.dim() - 1))).float()
-        if (moments := self._moments.get(CODES + leaf.name)) is None:
-            return hot
-        shape = (CODE_COUNT, *[1] * (self._history.frame_stack > 1), *leaf.shape)
-        mean, scale = (
-            to_device(v.astype(np.float32).reshape(shape), raw.device)
-            for v in (moments.mean, (moments.variance + _RARE_CODE) ** -0.5)
-        )
-        return (hot - mean) * scale
-
-    def _image(self, leaf: Leaf, raw: Tensor) -> Tensor:
+    def image(self, leaf: Leaf, raw: Tensor) -> Tensor:
         """An image as float32, scaled once: by its channels' statistics, or bytes to [0, 1]."""
         moments = self._moments.get(leaf.name)
         if moments is None:
@@ -230,7 +188,7 @@ class Normalizer(torch.nn.Module):
             parts["prev_action"] = torch.where(action[:, :1].isnan(), 0.0, torch.cat(shown, 1))
         if self._history.prev_reward:
             parts["prev_reward"] = inputs["prev_reward"][:, None]
-        features = self.image_features(inputs)
+        features = {leaf.name: self.image(leaf, inputs[leaf.name]) for leaf in self.images}
         ordered = [parts[name].float() for name in self.places]
         nothing = next(iter(inputs.values())).shape[0], 0
         features["vector"] = torch.cat(ordered, 1) if ordered else torch.zeros(nothing)
@@ -248,17 +206,7 @@ class Normalizer(torch.nn.Module):
     def prime(self, observation: Columns) -> None:
         """Guess the observations' statistics from the first ones, before anything acts."""
         for leaf in self._watched:
-            for moments, rows in self._samples(leaf, observation[leaf.name]):
-                moments.prime(rows)
-
-    def _samples(self, leaf: Leaf, values: Array) -> Iterator[tuple[Moments, Array]]:
-        """The statistics that a leaf has, each with its rows from `values` [N, ...]."""
-        yield self._moments[leaf.name], _statistics_rows(leaf, values)
-        if (moments := self._moments.get(CODES + leaf.name)) is not None:
-            hot = (
-                values.reshape(len(values), 1, -1) == np.arange(CODE_COUNT, dtype=np.uint8)[:, None]
-            )
-            yield moments, hot.reshape(len(values), -1)
+            self._moments[leaf.name].prime(_statistics_rows(leaf, observation[leaf.name]))
 
     def prime_rewards(self, steps: Steps) -> None:
         """Guess the reward's scale from the first steps, before anything learns from them."""
@@ -272,8 +220,7 @@ class Normalizer(torch.nn.Module):
         for leaf in self._watched:
             column = steps.inputs[leaf.name]
             newest = column[rows, -1] if self._history.frame_stack > 1 else column[rows]
-            for moments, sample in self._samples(leaf, newest):
-                moments.update(sample)
+            self._moments[leaf.name].update(_statistics_rows(leaf, newest))
         if self._scaling.normalize_reward:
             self.returns.update(steps.outputs["discounted"][rows, None])
 

@@ -88,10 +88,10 @@ class Policy(torch.nn.Module):
 
     def _images(self, inputs: Columns) -> Features:
         normalizer, network, _ = self._parts
-        raw = {
-            leaf.name: to_device(inputs[leaf.name], network.device) for leaf in normalizer.images
+        return {
+            leaf.name: normalizer.image(leaf, to_device(inputs[leaf.name], network.device))
+            for leaf in normalizer.images
         }
-        return normalizer.image_features(raw) if raw else {}
 
     def features(self, inputs: Columns) -> Features:
         """What the network takes, on its device, from raw `inputs` [N, ...]."""
