@@ -45,7 +45,6 @@ CHANGES = {
 def test_defaults_give_way_to_what_the_user_sets(algorithm):
     single = [{name: value} for name, values in CHANGES.items() for value in values]
     for given in [*single, {"seq_stride": 64}, *({**a, **b} for a, b in combinations(single, 2))]:
-        memory = given.get("memory", algorithm().memory)
         whole = given.get("seq_len") == "episode"
         stride = given.get("seq_stride", 0)
         if (given.get("burn_in") and whole) or (
