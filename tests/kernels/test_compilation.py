@@ -44,6 +44,16 @@ def test_kernels_run_where_nothing_is_writable(no_home):
     assert python("-c", no_temporary_folder + ONE_KERNEL, **no_home) == ["20.0", "1"]
 
 
+def test_a_full_disk_or_a_damaged_cache_only_costs_time(tmp_path):
+    full = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (2000, 2000))"
+    assert python("-c", full + ONE_KERNEL, NUMBA_CACHE_DIR=str(tmp_path)) == ["20.0", "1"]
+    assert not list(tmp_path.rglob("*.nbc"))
+    (index,) = tmp_path.rglob("*.nbi")
+    index.write_bytes(b"")
+    runs = [python("-c", ONE_KERNEL, NUMBA_CACHE_DIR=str(tmp_path)) for _ in range(2)]
+    assert runs == [["20.0", "1"], ["20.0", "0"]]
+
+
 def test_a_second_process_compiles_nothing():
     train = """
 from numba.core import event

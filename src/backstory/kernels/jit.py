@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import pickle
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -10,11 +11,15 @@ from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numba
+from numba.core.caching import FunctionCache
+
+from backstory.errors import warn
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 # fastmath stays off: it assumes that there is no NaN, and a NaN must reach the check for it.
 _OPTIONS = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
+_CACHE_FAULTS = (OSError, EOFError, pickle.UnpicklingError)
 
 
 def _cache_roots() -> Iterator[Path]:
@@ -56,6 +61,35 @@ def cache_folder() -> Path | None:
     return None
 
 
+class _Cache(FunctionCache):  # type: ignore[misc]
+    """A cache only saves time, so a full disk or a damaged file must not end a run."""
+
+    _has_warned = False
+
+    def load_overload(self, signature: Any, context: Any) -> Any:
+        try:
+            return super().load_overload(signature, context)
+        except _CACHE_FAULTS:
+            self._forget()
+            return None
+
+    def save_overload(self, signature: Any, result: Any) -> None:
+        try:
+            super().save_overload(signature, result)
+        except _CACHE_FAULTS as error:
+            self._forget()  # The index is written first, and may now name a file of older code.
+            if not _Cache._has_warned:
+                _Cache._has_warned = True
+                warn(
+                    f"the compiled kernels cannot be kept in {cache_folder()} ({error}), so the "
+                    "next run compiles them again. NUMBA_CACHE_DIR names another folder."
+                )
+
+    def _forget(self) -> None:
+        with suppress(OSError):
+            self.flush()
+
+
 def kernel(function: Function) -> Function:
     """Compile `function` on its first call. It runs without the GIL."""
     compiled = numba.njit(**_OPTIONS)(function)
@@ -63,7 +97,10 @@ def kernel(function: Function) -> Function:
         # Numba reads this global once, here; other users of Numba keep their own folder.
         theirs, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(folder)
         try:
-            compiled.enable_caching()
+            # If Numba cannot write there, it takes the package's own folder, or raises.
+            with suppress(OSError, RuntimeError):
+                if Path((kept := _Cache(function)).cache_path).is_relative_to(folder):
+                    compiled._cache = kept
         finally:
             numba.config.CACHE_DIR = theirs
     return cast(Function, compiled)
