@@ -117,7 +117,7 @@ def test_a_fault_names_env_and_step_and_changes_nothing(actor, fault):
     actor.act(ALL)
     observe(actor)
     actor.act(ALL)
-    with pytest.raises(RunError, match=r"env 11, step 1 .* NaN or infinite"):
+    with pytest.raises(RunError, match=r"env 11, step 2 .* NaN or infinite"):
         observe(actor, **fault)
     observe(actor)
     steps = actor.harvest().steps

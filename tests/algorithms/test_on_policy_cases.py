@@ -379,7 +379,7 @@ def test_a_bad_number_from_the_env_stops_the_run_before_anything_changes(where, 
     with Watched(env) as trainer:
         trainer.step()
         before = weights(trainer.policy)
-        with pytest.raises(BackstoryError, match=r"env 0, step 1[45] .* NaN or infinite"):
+        with pytest.raises(BackstoryError, match=r"env 0, step 1[56] .* NaN or infinite"):
             trainer.step()
     assert torch.equal(weights(trainer.policy), before)
 

@@ -108,7 +108,7 @@ def test_a_long_round_is_no_hang_and_a_nan_is_not_retried(tmp_path):
         assert trainer.step()["env_steps"] == 9
         (tmp_path / "nan").touch()
         for _ in range(2):
-            with pytest.raises(RunError, match=r"worker 0: env 0, step 9 .* reward is NaN"):
+            with pytest.raises(RunError, match=r"worker 0: env 0, step 10 .* reward is NaN"):
                 trainer.step()
 
 

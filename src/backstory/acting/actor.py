@@ -147,8 +147,8 @@ class Actor:
         """Complete the steps that `act` began. `success` is by slot. A fault changes nothing."""
         finite = np.abs(reward) <= _LARGEST
         if np.count_nonzero(finite) < len(finite):
-            self._fail(slots, int(finite.argmin()), "the reward is NaN or infinite")
-        self._check_observation(slots, observation)
+            self._fail(slots, int(finite.argmin()), "the reward is NaN or infinite", ahead=1)
+        self._check_observation(slots, observation, ahead=1)
 
         inputs = {name: column[slots].copy() for name, column in self._inputs.items()}
         outputs = {name: column[slots].copy() for name, column in self._choice.items()}
@@ -231,13 +231,15 @@ class Actor:
         totals, lengths = self._total[slots].tolist(), self.step[slots].tolist()
         self._finished += map(Episode, totals, lengths, map(success.get, slots.tolist()))
 
-    def _check_observation(self, slots: Slots, observation: Columns) -> None:
+    def _check_observation(self, slots: Slots, observation: Columns, ahead: int = 0) -> None:
         if fault := self._policy.observations.find_fault(observation):
-            self._fail(slots, *fault)
+            self._fail(slots, *fault, ahead)
 
-    def _fail(self, slots: Slots, row: int, cause: str) -> NoReturn:
+    def _fail(self, slots: Slots, row: int, cause: str, ahead: int = 0) -> NoReturn:
+        """Step n is the env's nth, as in its own errors. The reset is step 0."""
         slot = self._slots[slots][row]
-        raise RunError(f"env {self._envs[slot]}, step {self.step[slot]} of its episode: {cause}")
+        step = self.step[slot] + ahead
+        raise RunError(f"env {self._envs[slot]}, step {step} of its episode: {cause}")
 
     def shows(self, observation: Columns, slots: Slots = ALL) -> bool:
         """Whether these are the current observations."""
