@@ -114,14 +114,18 @@ class Process(Reachable):
 
 @contextmanager
 def on_a_thread(settings, folder, **limits):
-    """A server whose `given` lists the fragments that reached its learner."""
+    """A server whose `given` lists the fragments that reached its learner.
+
+    Without `settings`, it resumes the run in `folder`.
+    """
     from backstory.serving.address import Address
     from backstory.serving.limits import Limits
     from backstory.serving.trainer import ServerTrainer
 
     server, address = Reachable(), Address("127.0.0.1", 0, None, None, None)
     server.out, server.given, errors = folder / "run", [], []
-    with ServerTrainer(settings, server.out) as trainer, address.bind() as listening:
+    resumed = None if settings else ServerTrainer.resume(server.out, trust=True)
+    with resumed or ServerTrainer(settings, server.out) as trainer, address.bind() as listening:
         server.url, server.trainer, add = address.url(listening), trainer, trainer._learner.add
         trainer._learner.add = lambda steps: (server.given.append(steps), add(steps))
 
@@ -131,7 +135,7 @@ def on_a_thread(settings, folder, **limits):
             except BaseException as error:
                 errors.append(error)
 
-        thread = threading.Thread(target=serve)
+        server.thread = thread = threading.Thread(target=serve)
         thread.start()
         try:
             yield server

@@ -26,3 +26,12 @@ class Counting(backstory.Memory):
                 raise ArithmeticError("the learner was told to break")
         counts = state[0] + torch.arange(len(x))[:, None, None]
         return x + counts.sin(), (state[0] + len(x),)
+
+
+class Squeamish(Counting):
+    """Acts on any input, but fails to learn from a large one."""
+
+    def forward(self, x, state):
+        if torch.is_grad_enabled() and x.max() > 100:
+            raise ArithmeticError("this step is too much")
+        return super().forward(x, state)

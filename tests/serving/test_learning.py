@@ -187,7 +187,7 @@ def test_abandoned_episodes_expire_as_truncated(tmp_path, inference):
                 client.start_episode()
         assert server.status()["consumed_steps"] == 0
         for episode in list(server.trainer._server.desk.episodes.open.values()):
-            episode.heard_at -= 601
+            episode.heard_at -= 601 if inference == "remote" else 901
         now = until(lambda: (now := server.status())["expired_episodes"] == count and now)
         assert (now["open_episodes"], now["received_steps"]) == (0, 7 + count * kept)
         until(lambda: server.status()["consumed_steps"] >= 100)
@@ -223,16 +223,23 @@ def test_a_batch_that_cannot_fit_the_buffer_is_named_at_the_start(tmp_path):
         server.status()
 
 
-def test_what_is_held_whole_is_limited(tmp_path):
-    settings = PPO(**BASE, batch_mode="complete_episodes", batch_steps=5)
-    limits = {"max_buffered_bytes": 10_000, "max_queued_steps": 999, "request_timeout_seconds": 2.0}
-    with on_a_thread(settings, tmp_path, **limits) as server:
-        client = connect(server, retries=0)
-        with pytest.raises(RequestError, match="--max-buffered-bytes"):
-            play(client, 99, episode_id="large")
-        client.end_episode("large", seen(0))
-        until(lambda: server.status()["buffered_bytes"] == 0)
-        play(client, 3)
+@MODES
+@pytest.mark.parametrize("algo", [PPO, DQN])
+def test_an_episode_that_fills_the_buffer_makes_way_for_the_others(tmp_path, algo, inference):
+    settings = algo(**BASE, batch_mode="complete_episodes")
+    with on_a_thread(settings, tmp_path, max_buffered_bytes=20_000) as server:
+        short, _ = play(other := connect(server), 3, end=False)
+        with (
+            pytest.warns(BackstoryWarning, match="the longest are being truncated"),
+            pytest.raises(RequestError, match=r"--max-buffered-bytes.* the longest") as refusal,
+        ):
+            play(connect(server, inference), 10**4)
+        assert refusal.value.code == "episode_expired"
+        other.get_action(short, seen(3))
+        other.end_episode(short, seen(4))
+        now = until(lambda: (now := server.status())["pending_steps"] <= 4 and now)
+        assert (now["expired_episodes"], now["dropped_steps"]) == (1, 0)
+    assert server.episodes() == [(3, 4)]
 
 
 @MODES

@@ -1,13 +1,15 @@
 """`Client`: the calls of RLlib's PolicyClient, plus truncation."""
 
+import math
+import time
 import uuid
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar
 
 import numpy as np
 
 from backstory.client.connection import Connection, RequestError
+from backstory.client.episodes import Episodes, Open
 from backstory.client.remote import RemoteSession, Server, Session
 from backstory.data.types import Columns
 from backstory.errors import InputError, import_extra
@@ -18,14 +20,6 @@ if TYPE_CHECKING:
 
 Result = TypeVar("Result")
 _GONE = ("unknown_episode", "episode_expired", "episode_ended")
-
-
-@dataclass
-class _Open:
-    session: Session
-    trains: bool
-    step: int = 0
-    reward: float = 0.0
 
 
 class Client:
@@ -65,7 +59,7 @@ class Client:
         self._connection = Connection(url, token, timeout, retries, ca_file)
         self._known_server: Server | None = None
         self._known_policy: LocalPolicy | None = None
-        self._episodes: dict[str, _Open] = {}
+        self._episodes = Episodes()
 
     @property
     def _server(self) -> Server:
@@ -88,6 +82,7 @@ class Client:
         episode_id = request_id if episode_id is None else episode_id
         if not isinstance(episode_id, str):
             raise InputError(f"episode_id should be a string, not {type(episode_id).__name__}")
+        self._episodes.forget_silent(server)
         trains = bool(training_enabled) and server.info["training"]
         message = {"episode_id": episode_id, "request_id": request_id, "training_enabled": trains}
         session: Session
@@ -98,7 +93,7 @@ class Client:
             if trains:
                 ticket = server.call("start_episode", {**message, "inference": "local"})
                 policy.follow(ticket["tag"])
-            elif episode_id in self._episodes:
+            elif episode_id in self._episodes.open:
                 raise InputError(f"the episode {episode_id[:80]!r} is already open")
             else:
                 policy.pull()
@@ -106,7 +101,7 @@ class Client:
         else:
             server.call("start_episode", message)
             session = RemoteSession(server, episode_id)
-        self._episodes[episode_id] = _Open(session, trains)
+        self._episodes.add(episode_id, Open(session, trains))
         return episode_id
 
     def get_action(self, episode_id: str, observation: Any) -> Any:
@@ -140,7 +135,7 @@ class Client:
         episode, columns = self._find(episode_id), self._columns(observation)
         arguments = episode.step, columns, episode.reward, bool(truncated)
         self._send(episode_id, lambda: episode.session.end(*arguments))
-        del self._episodes[episode_id]
+        self._episodes.close(episode_id)
 
     def update_policy_weights(self) -> None:
         """Pull the newest weights now. Local inference also does so after each upload."""
@@ -165,17 +160,19 @@ class Client:
         return action
 
     def _send(self, episode_id: str, call: Callable[[], Result]) -> Result:
+        episode = self._find(episode_id)
+        episode.used_at = math.inf  # It is not silent, however long the call takes.
         try:
             return call()
         except RequestError as error:
             if error.code in _GONE:
-                del self._episodes[episode_id]
+                self._episodes.close(episode_id)
             raise
+        finally:
+            episode.used_at = time.monotonic()
 
-    def _find(self, episode_id: str) -> _Open:
-        if not isinstance(episode_id, str) or episode_id not in self._episodes:
-            raise InputError(f"this client has no open episode {str(episode_id)[:80]!r}")
-        return self._episodes[episode_id]
+    def _find(self, episode_id: str) -> Open:
+        return self._episodes.find(episode_id)
 
     def _columns(self, observation: Any) -> Columns:
         spec = self._server.observations

@@ -1,6 +1,7 @@
 """Local inference: the client acts on a copy of the policy, and uploads fragments."""
 
 import json
+import math
 import threading
 import time
 from collections.abc import Mapping
@@ -57,10 +58,13 @@ class LocalPolicy:
         self.tag, self.primed = reply["tag"], reply["primed"]
         self.version, self.env_steps = reply["version"], reply["env_steps"]
 
-    def pull(self, first_observation: Columns | None = None) -> None:
-        """Take newer weights. A server that has seen no observation yet is primed with this one."""
+    def pull(self, first_observation: Columns | None = None, episode_id: str | None = None) -> None:
+        """Take newer weights. A server that has seen no observation yet is primed with this one.
+
+        The episode counts as heard from.
+        """
         with self.lock:
-            message = {"have": self.tag}
+            message = {"have": self.tag, "episode_id": episode_id}
             if first_observation is not None:
                 message["observation"] = self.server.pack(first_observation)
             self._load(self.server.call("weights", message))
@@ -88,7 +92,7 @@ class LocalSession:
         self._actor.deterministic = ticket is None
         self._fragment_len = ticket["fragment_len"] if ticket else settings.rollout_len
         self._max_held_len = ticket["max_held_len"] if ticket else None
-        self._patience = local.server.info["episode_timeout_seconds"] / 4
+        self._patience = ticket["timeout_seconds"] / 4 if ticket else math.inf
         self._tag, self._sent_at, self._ended = "", time.monotonic(), False
         self._unsent: Tree | None = None
 
@@ -105,8 +109,11 @@ class LocalSession:
                 raise InputError("action_mask rules out the logged action")
         # Whatever can fail comes first, so that the call can be repeated.
         overdue = time.monotonic() - self._sent_at > self._patience
-        if self._unsent or actor.unharvested_steps >= self._fragment_len or overdue:
+        if self._unsent or actor.unharvested_steps >= (1 if overdue else self._fragment_len):
             self._upload()
+        elif overdue:
+            local.pull(episode_id=self._id)
+            self._sent_at = time.monotonic()
         if self._trains and not local.primed:
             local.pull(observation)
         with local.lock:

@@ -15,10 +15,10 @@ from backstory.client import wire
 from backstory.data.spaces import space_to_json
 from backstory.data.steps import Episode, Steps
 from backstory.data.types import Array, Columns, Tree
-from backstory.errors import RunError
+from backstory.errors import RunError, warn
 from backstory.serving.actors import Actors, Turn
 from backstory.serving.checks import Checks
-from backstory.serving.episodes import Episodes, Open
+from backstory.serving.episodes import FAILED, SILENT, TOO_LONG, Episodes, Open
 from backstory.serving.limits import Limits, Refusal
 from backstory.serving.messages import End, Fragment, Logged, Numbered, Observed, Pull, Start
 from backstory.serving.outbox import Outbox
@@ -79,15 +79,17 @@ class Desk:
     def status(self) -> Tree:
         """The ledger, in which received = consumed + pending + dropped, and the last report."""
         self.actors.refresh()
-        consumed, pending, stale, size = self.outbox.ledger() if self.outbox else (0, 0, 0, 0)
+        consumed, pending, stale, failed, size = self.outbox.ledger() if self.outbox else (0,) * 5
+        dropped = {"stale": stale, "training_disabled": self.untrained_steps}
+        dropped["learner_failed"] = failed
         trained = self.outbox.received_steps if self.outbox else 0
         return {
             "version": self.actors.version,
             "received_steps": trained + self.untrained_steps,
             "consumed_steps": consumed,
             "pending_steps": pending,
-            "dropped_steps": stale + self.untrained_steps,
-            "dropped": {"stale": stale, "training_disabled": self.untrained_steps},
+            "dropped_steps": sum(dropped.values()),
+            "dropped": dropped,
             "buffered_bytes": size,
             "open_episodes": len(self.episodes.open),
             "ended_episodes": self.ended_episodes,
@@ -117,15 +119,15 @@ class Desk:
             )
             is_local = message.inference == "local"
             episode = Open(name, message.request_id, pool, pool.take(), number, is_local)
-            void = episodes.add(episode)
             if outbox:
                 outbox.next_episode += 1
-                if void:
-                    outbox.receipts.append(void)
-                    with self._changing():
-                        outbox.send()
+            if (void := episodes.add(episode)) and self.outbox:
+                self.outbox.receipts.append(void)
+                with self._changing():
+                    self.outbox.send()
         ticket: Tree = {"number": episode.number, "env": episode.slot, "tag": actors.refresh()}
         ticket |= {"fragment_len": self._fragment_len, "max_held_len": self._max_held_len}
+        ticket["timeout_seconds"] = self.limits.episode_timeout_seconds
         return {"episode_id": name, **(ticket if episode.is_local else {})}
 
     async def act(self, message: Observed) -> Tree:
@@ -174,7 +176,7 @@ class Desk:
         self, episode: Open, turn: Turn, reply: "asyncio.Future[Tree]", row: Array | None
     ) -> None:
         if row is None:
-            self._abandon(episode, "failed")
+            self._abandon(episode, FAILED)
             cause = "the model's output is NaN or infinite, so the episode has been truncated"
             reply.set_exception(Refusal("episode_ended", cause))
             return
@@ -241,6 +243,8 @@ class Desk:
 
     async def weights(self, message: Pull) -> Tree:
         """The weights unless the client has them, and at first also the model's settings."""
+        if message.episode_id is not None:
+            self.episodes.find(message.episode_id)
         if message.observation is not None:
             self.require_running()
             self._prime(self._checks.observation(message.observation, to_act_on=False), True)
@@ -285,21 +289,23 @@ class Desk:
             self.untrained_steps += steps
 
     def _finish(self, episode: Open, call: str, new_steps: int) -> None:
-        receipt = self.episodes.close(episode, call)
+        # An empty episode has nothing to lose, and would bring no checkpoint to trim the journal.
+        trains = episode.pool.explores and episode.step > 0
+        receipt = self.episodes.close(episode, call, is_journalled=trains)
         self.ended_episodes += 1
-        if self.outbox and episode.pool.explores:
+        if self.outbox and trains:
             self.outbox.receipts.append(receipt)
             self.outbox.received_steps += new_steps
             self.outbox.send()
         else:
             self.untrained_steps += new_steps
 
-    def _abandon(self, episode: Open, last_call: str | None) -> None:
+    def _abandon(self, episode: Open, reason: str) -> None:
         if episode.step and not episode.is_local:
             self.actors.abandon(episode.pool, episode.slot)
         elif episode.step and self.outbox:
             self.outbox.uploads.append(Harvest(None, [], [episode.number]))
-        self.episodes.close(episode, last_call)
+        self.episodes.close(episode, reason)
 
     def tidy(self) -> None:
         """Expire silent episodes, and send on the steps that have gathered since the last call."""
@@ -307,10 +313,21 @@ class Desk:
             return
         self._run_batch()
         for episode in self.episodes.silent():
-            self._abandon(episode, None)
+            self._abandon(episode, SILENT)
             self.expired_episodes += 1
         if self.outbox:
+            self._make_room(self.outbox)
             self.outbox.send()
+
+    def _make_room(self, outbox: Outbox) -> None:
+        """Only its end frees an episode that is held whole, and a full buffer lets none go on."""
+        if self._max_held_len is None or (room := outbox.room_for_open_steps()) is None:
+            return
+        for episode in self.episodes.longest_beyond(room):
+            self._abandon(episode, TOO_LONG)
+            self.expired_episodes += 1
+            limit = self.limits.name("max_buffered_bytes")
+            warn(f"open episodes have filled {limit}, so the longest are being truncated")
 
     def stop(self) -> None:
         """Refuse new steps, and send on all that have come. Open episodes end as truncated."""

@@ -2,12 +2,17 @@
 
 import time
 from asyncio import Future
-from dataclasses import asdict, dataclass, field
-from typing import Any
+from dataclasses import dataclass, field
+from itertools import accumulate
 
 from backstory.data.types import Tree
 from backstory.serving.actors import Pool
 from backstory.serving.limits import Limits, Refusal
+
+# A local client reports only some of its calls: the first after each quarter of the timeout.
+_LOCAL_GRACE = 1.5
+SILENT, TOO_LONG, FAILED = "silent", "too long", "failed"
+"""Why the server has ended an episode."""
 
 
 @dataclass
@@ -37,10 +42,10 @@ class Open:
 
 @dataclass(frozen=True)
 class Receipt:
-    """A closed episode. `last_call` is the digest of its end, or None if it expired."""
+    """A closed episode. `last_call` is the digest of its end, or why the server ended it."""
 
-    id: str
-    last_call: str | None
+    last_call: str
+    is_journalled: bool
 
 
 class Episodes:
@@ -61,26 +66,27 @@ class Episodes:
             raise Refusal("invalid", f"{name} is longer than {self._limits.name('max_id_bytes')}")
 
     def add(self, episode: Open) -> Tree | None:
-        """Open an episode. If a closed one had its id, returns a note that voids that receipt.
+        """Open an episode. If the journal has a receipt with its id, returns a note to void it.
 
         After a restart, the old receipt could else acknowledge the end of the new, lost episode.
         """
         self.open[episode.id] = episode
-        return {"id": episode.id} if self._receipts.pop(episode.id, None) else None
+        old = self._receipts.pop(episode.id, None)
+        return {"id": episode.id} if old and old.is_journalled else None
 
-    def close(self, episode: Open, last_call: str | None) -> Tree:
-        """Free an episode's slot, and return its receipt for the journal."""
+    def close(self, episode: Open, last_call: str, is_journalled: bool = False) -> Tree:
+        """Free an episode's slot, and return its receipt as the journal has them."""
         del self.open[episode.id]
         episode.pool.release(episode.slot)
-        receipt = asdict(Receipt(episode.id, last_call))
-        self.remember(receipt)
+        receipt = {"id": episode.id, "last_call": last_call}
+        self.remember(receipt, is_journalled)
         return receipt
 
-    def remember(self, receipt: dict[str, Any]) -> None:
+    def remember(self, receipt: Tree, is_journalled: bool = True) -> None:
         """Keep a receipt, in place of the oldest if there are too many, or void one."""
         self._receipts.pop(receipt["id"], None)
         if "last_call" in receipt:
-            self._receipts[receipt["id"]] = Receipt(**receipt)
+            self._receipts[receipt["id"]] = Receipt(receipt["last_call"], is_journalled)
         if len(self._receipts) > max(self._limits.max_open_episodes, 1000):
             del self._receipts[next(iter(self._receipts))]
 
@@ -99,12 +105,26 @@ class Episodes:
         if receipt is None:
             cause = "it was never started, or the server has restarted since"
             raise Refusal("unknown_episode", f"{name} is unknown: {cause}")
-        if receipt.last_call is None:
+        if receipt.last_call == SILENT:
             limit = self._limits.name("episode_timeout_seconds")
             raise Refusal("episode_expired", f"{name} has expired: it was silent for {limit}")
+        if receipt.last_call == TOO_LONG:
+            limit = self._limits.name("max_buffered_bytes")
+            cause = f"open episodes filled {limit}, and it was the longest"
+            raise Refusal("episode_expired", f"{name} has been truncated: {cause}")
         raise Refusal("episode_ended", f"{name} has already ended")
 
     def silent(self) -> list[Open]:
         """Those that have not been heard from in time."""
-        oldest = time.monotonic() - self._limits.episode_timeout_seconds
-        return [episode for episode in self.open.values() if episode.heard_at < oldest]
+        now, timeout = time.monotonic(), self._limits.episode_timeout_seconds
+        return [
+            episode
+            for episode in self.open.values()
+            if now - episode.heard_at > timeout * (_LOCAL_GRACE if episode.is_local else 1)
+        ]
+
+    def longest_beyond(self, steps: float) -> list[Open]:
+        """The fewest training episodes to end, so that the others have no more than `steps`."""
+        held = sorted((e for e in self.open.values() if e.pool.explores), key=lambda e: e.step)
+        totals = accumulate(episode.step for episode in held)
+        return [episode for episode, total in zip(held, totals, strict=True) if total > steps]

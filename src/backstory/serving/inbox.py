@@ -22,6 +22,8 @@ class Parcel:
         receipts: what lets the server recognise a repeated end of these episodes.
         first_observation: the run's first, which primes the statistics.
         restart: the server was restarted here, so every open episode is over.
+        drop_after: the learner failed before here. The steps between that serial and this one
+            are not given to it again.
     """
 
     serial: int
@@ -30,6 +32,7 @@ class Parcel:
     receipts: list[Tree] = field(default_factory=list)
     first_observation: Columns | None = None
     restart: bool = False
+    drop_after: int | None = None
 
     @property
     def size(self) -> tuple[int, int]:
@@ -58,6 +61,7 @@ class Account(NamedTuple):
     consumed_steps: int
     pending_steps: int
     stale_steps: int
+    failed_steps: int
     queued_steps: int
     queued_bytes: int
     held_bytes: int
@@ -77,7 +81,7 @@ class Inbox:
         self._backlog: Iterator[Tree] = iter(())
         self._failure: BaseException | None = None
         self._queued_steps = self._queued_bytes = 0
-        self._consumed = self._held = self._stale = 0
+        self._consumed = self._held = self._stale = self._failed = 0
         self._taken_steps = self._taken_bytes = 0
 
     def recover(self) -> Iterator[Parcel]:
@@ -128,14 +132,16 @@ class Inbox:
             self.taken_serial = parcel.serial
         return parcel
 
-    def settle(self, consumed: int, pending: int, stale: int) -> None:
-        """The learner's own count of everything that it has taken."""
+    def settle(self, consumed: int, pending: int, dropped: int, failed: int) -> None:
+        """The learner's own count of all that it has taken. `failed` is part of `dropped`."""
         with self._changed:
-            self._consumed, self._held, self._stale = consumed, pending, stale
+            self._consumed, self._held = consumed, pending
+            self._stale, self._failed = dropped - failed, failed
 
     def account(self) -> Account:
         """The counts at one moment. The learner's bytes are estimated from its steps."""
         with self._changed:
             held_bytes = self._held * self._taken_bytes // max(1, self._taken_steps)
             queued = self._queued_steps, self._queued_bytes
-            return Account(self._consumed, self._held + queued[0], self._stale, *queued, held_bytes)
+            dropped = self._stale, self._failed
+            return Account(self._consumed, self._held + queued[0], *dropped, *queued, held_bytes)

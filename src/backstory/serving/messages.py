@@ -68,6 +68,7 @@ class Pull(Message):
 
     have: str | None = Field(None, description="The tag of the weights that the client has.")
     observation: Any = Field(None, description="Primes the statistics if they have seen none.")
+    episode_id: str | None = Field(None, description="An episode that is still being played.")
 
 
 class Fragment(Numbered):

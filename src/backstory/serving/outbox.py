@@ -15,14 +15,19 @@ _POLL_SECONDS = 0.005
 class Outbox:
     """Sends steps on after every `parcel_steps`, and whenever it is told to.
 
+    Args:
+        batch_steps: the steps of ended episodes that the learner may hold before it lets any go.
+
     Attributes:
         received_steps: every step of a training episode, counted as it arrives.
         uploads, receipts, first_observation: what waits for the next parcel.
     """
 
-    def __init__(self, inbox: Inbox, actors: Actors, limits: Limits, parcel_steps: int) -> None:
+    def __init__(
+        self, inbox: Inbox, actors: Actors, limits: Limits, parcel_steps: int, batch_steps: int
+    ) -> None:
         self.inbox, self._actors, self._limits = inbox, actors, limits
-        self._parcel_steps = parcel_steps
+        self._parcel_steps, self._batch_steps = parcel_steps, batch_steps
         self.received_steps = self.next_episode = self._sent_at_steps = 0
         self.uploads: list[Harvest] = []
         self.receipts: list[Tree] = []
@@ -74,9 +79,21 @@ class Outbox:
                 raise Refusal("queue_full", f"{cause}; repeat the call")
             await asyncio.sleep(_POLL_SECONDS)
 
-    def ledger(self) -> tuple[int, int, int, int]:
-        """The consumed, pending and stale steps, each counted where it is, and the bytes held."""
+    def room_for_open_steps(self) -> float | None:
+        """If the learner holds a full buffer: how many steps of open episodes fit beside a batch.
+
+        None if it does not, or if ending episodes cannot help.
+        """
+        account, most = self.inbox.account(), self._limits.max_buffered_bytes
+        if account.held_bytes < most:
+            return None
+        held_steps = account.pending_steps - account.queued_steps
+        room = held_steps * most / account.held_bytes - self._batch_steps
+        return room if room > 0 else None
+
+    def ledger(self) -> tuple[int, int, int, int, int]:
+        """The consumed, pending, stale and failed steps, each counted where it is; bytes held."""
         account = self.inbox.account()
         pending = account.pending_steps + self._actors.unharvested_steps
         size = account.queued_bytes + account.held_bytes
-        return account.consumed_steps, pending, account.stale_steps, size
+        return account.consumed_steps, pending, account.stale_steps, account.failed_steps, size

@@ -17,6 +17,7 @@ from backstory.errors import BackstoryWarning, warn
 from backstory.policy.policy import Policy
 from backstory.serving.actors import Actors, Offer
 from backstory.serving.desk import Desk
+from backstory.serving.failures import Failures
 from backstory.serving.inbox import Inbox, Parcel
 from backstory.serving.journal import Journal
 from backstory.serving.limits import Limits
@@ -50,6 +51,7 @@ class ServerSource:
 
     Attributes:
         count_steps: gives the learner's consumed, pending and dropped steps.
+        count_dropped: is told of steps that are received, but kept from the learner.
         is_new: whether no server has run before in this run.
         unsaved_bytes: of the steps taken since the last checkpoint, which a resume would repeat.
     """
@@ -57,6 +59,7 @@ class ServerSource:
     exact_rounds = True
     env_seconds: float | None = None
     count_steps: Callable[[], tuple[int, int, int]]
+    count_dropped: Callable[[int], None]
     is_new: bool
     desk: Desk
     inbox: Inbox
@@ -75,6 +78,8 @@ class ServerSource:
         self._run_id = own.get("run_id") or secrets.token_hex(4)
         self._next_episode = saved["next_episode"] if saved else 0
         self._primed = own.get("primed", saved is not None)
+        self._failed_steps, self._learned_serial = own.get("failed", 0), own.get("serial", 0)
+        self._failures = Failures(self._learned_serial)
         self._open = set(own.get("open", ()))
         self._receipts: deque[Tree] = deque(own.get("receipts", ()), _SAVED_RECEIPTS)
         copy = Policy(self._settings, self.observation_space, self.action_space)
@@ -89,7 +94,8 @@ class ServerSource:
             least = 0 if isinstance(s, OnPolicy) else 4096
             limits = replace(limits, max_queued_steps=max(2 * batch_steps, least))
         self.inbox = inbox = Inbox(Journal(folder / JOURNAL, self._run_id), own.get("serial", 0))
-        outbox = Outbox(inbox, actors, limits, min(batch_steps, self.round_steps))
+        held_steps = batch_steps if isinstance(s, OnPolicy) else 1
+        outbox = Outbox(inbox, actors, limits, min(batch_steps, self.round_steps), held_steps)
         self.desk = desk = Desk(actors, limits, outbox)
         self._is_open = True
         if isinstance(s, OnPolicy) and batch_steps * desk.step_bytes > limits.max_buffered_bytes:
@@ -116,18 +122,33 @@ class ServerSource:
                 desk.episodes.remember(receipt)
             if parcel.first_observation is not None:
                 actors.prime(parcel.first_observation)
+            if parcel.drop_after is not None:
+                self._failures.recall(parcel.serial, parcel.drop_after)
         outbox.send(restart=True)
         self.settle()
+
+    def note_failure(self) -> None:
+        """Write down that the learner has failed. The desk must have stopped."""
+        inbox, outbox = self.inbox, self.desk.outbox
+        assert outbox is not None
+        serials = self._learned_serial, inbox.taken_serial, inbox.last_serial
+        drop_after, advice = self._failures.judge(*serials)
+        serial, nothing = inbox.last_serial + 1, Harvest(None, [], [])
+        inbox.put(Parcel(serial, nothing, outbox.next_episode, restart=True, drop_after=drop_after))
+        inbox.journal.sync()
+        warn(f"the learner has failed: {advice}")
 
     def settle(self) -> None:
         """Bring the ledger up to date with the learner."""
         if self._is_open:
-            self.inbox.settle(*self.count_steps())
+            self.inbox.settle(*self.count_steps(), self._failed_steps)
 
     def publish(self, version: int, env_steps: int) -> None:
         tree = policy_tree(self._policy)
         tree["weights"] = {name: array.copy() for name, array in tree["weights"].items()}
         self._version = version
+        if self._is_open:
+            self._learned_serial = self.inbox.taken_serial
         self._actors.offer(Offer(version, env_steps, tree))
         self.settle()
 
@@ -149,6 +170,10 @@ class ServerSource:
         if parcel.first_observation is not None:
             self._policy.normalizer.prime(parcel.first_observation)
             self._primed = True
+        if self._failures.drops(parcel.serial):
+            self._failed_steps += parcel.size[0]
+            self.count_dropped(parcel.size[0])
+            steps = None
         if steps is not None:
             self._measure_lag(steps)
             self._open.update(steps.episode.tolist())
@@ -182,7 +207,7 @@ class ServerSource:
             own = {"serial": self.inbox.taken_serial, "counts": counts}
         own = own | {"run_id": self._run_id, "primed": self._primed, "open": sorted(self._open)}
         # With no envs to restore, `backstory train` can go on from here too.
-        server = {**own, "receipts": [*self._receipts]}
+        server = {**own, "receipts": [*self._receipts], "failed": self._failed_steps}
         return {"next_episode": self._next_episode, "envs": None, "server": server}
 
     def close(self) -> None:

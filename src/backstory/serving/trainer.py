@@ -2,13 +2,14 @@
 
 import socket
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from types import MappingProxyType
 
 from backstory.acting.source import Source
 from backstory.data.steps import StateRule
 from backstory.data.types import Tree
-from backstory.errors import InputError
+from backstory.errors import InputError, RunError
 from backstory.policy.policy import Policy
 from backstory.serving.actors import Actors
 from backstory.serving.address import Address
@@ -40,11 +41,16 @@ class ServerTrainer(Trainer):
                 raise InputError(f"{name} has no effect here: the clients run the envs")
         self._server = ServerSource(s)
         self._server.count_steps = self._count_steps
+        self._server.count_dropped = self._count_dropped
         return self._server
 
     def _count_steps(self) -> tuple[int, int, int]:
         counters = self._learner.counters
         return counters.consumed_steps, self._learner.pending_steps, counters.dropped_steps
+
+    def _count_dropped(self, steps: int) -> None:
+        self._progress.env_steps += steps
+        self._learner.counters.dropped_steps += steps
 
     def serve(
         self, address: Address, listening: socket.socket, limits: Limits, ready: Callable[[], None]
@@ -59,7 +65,7 @@ class ServerTrainer(Trainer):
             # Only a checkpoint can say where in the journal to go on.
             self._folder.save(self._tree(), progress.env_steps, self.settings.keep_checkpoints)
         self._listener = Listener(server.desk, address, listening)
-        with self._stoppable(), self._listener:
+        with self._stoppable(), self._noting_failure(), self._listener:
             ready()
             self.run()
             self._listener.stop_taking_steps()
@@ -67,6 +73,17 @@ class ServerTrainer(Trainer):
                 self._report_last_steps()
         self._trim_journal()
         return self._report
+
+    @contextmanager
+    def _noting_failure(self) -> Iterator[None]:
+        """A resume learns the same from the same journal, so it would fail in the same way."""
+        try:
+            yield
+        except Exception:
+            if self._half_learned:
+                with suppress(RunError):  # A full disk must not hide the error that came first.
+                    self._server.note_failure()
+            raise
 
     def _report_last_steps(self) -> None:
         """The stop came between two iterations, so the last report may lack some steps."""
