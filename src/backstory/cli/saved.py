@@ -1,0 +1,87 @@
+"""A run's `settings.json` as the start of another run.
+
+That file lists every setting, so it does not tell what was chosen from what was a default.
+"""
+
+import json
+import os
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from backstory.errors import InputError
+from backstory.settings import ALGORITHMS, Settings, from_mapping
+from backstory.settings.files import read_settings_file
+from backstory.settings.references import is_description
+from backstory.settings.values import MEMORIES
+from backstory.training.run_folder import MARKER, SETTINGS
+
+
+def read_saved(source: str) -> dict[str, Any] | None:
+    """The values of a run's own file or of a copy, or None for any other source."""
+    path = Path(source)
+    if path.suffix != ".json" or not os.path.isfile(path):
+        return None
+    values = read_settings_file(path)
+    kind = ALGORITHMS.get(str(values.get("algo")))
+    in_a_run = path.name == SETTINGS and path.with_name(MARKER).exists()
+    return values if kind and (in_a_run or values.keys() >= kind.model_fields.keys()) else None
+
+
+def reuse(
+    saved: Mapping[str, Any], changes: Mapping[str, Any], tell: Callable[[str], None]
+) -> Settings:
+    """What the run's own command would have given with `changes`, less what no longer applies."""
+    switched = [name for name in ("algo", "memory") if _differs(saved, changes, name)]
+    kept = _chosen(saved) if switched else dict(saved)
+    kept = {name: value for name, value in kept.items() if name not in changes}
+    idle = {"memory_kwargs"} if "memory" in switched else set()
+    if "memory" in switched and _word(changes["memory"]) not in MEMORIES:
+        idle |= {"memory_size", "memory_layers"}  # They would be passed to a class as keywords.
+    if "algo" in switched and (kind := ALGORITHMS.get(_word(changes["algo"]))):
+        idle |= kept.keys() - kind.model_fields.keys()
+    settings = _without_idle(kept, changes, idle)
+    if switched:
+        names = " and ".join(switched)
+        tell(f"With another {names}, saved settings that were at their defaults take its defaults.")
+    if left := [f"{name} = {json.dumps(kept[name], default=str)}" for name in kept if name in idle]:
+        tell(f"These saved settings no longer apply, and are left out: {', '.join(left)}")
+    return settings
+
+
+def _word(value: Any) -> str:
+    return str(value).strip().lower()
+
+
+def _differs(saved: Mapping[str, Any], changes: Mapping[str, Any], name: str) -> bool:
+    # A Python object that a flag names is taken to be the same one.
+    named = name in changes and not is_description(saved.get(name))
+    return named and _word(changes[name]) != _word(saved.get(name))
+
+
+def _chosen(saved: Mapping[str, Any]) -> dict[str, Any]:
+    """`saved`, less the values that its algorithm would fill in by itself."""
+    stand_ins = {name: "some:object" for name, value in saved.items() if is_description(value)}
+    kept = {**saved, **stand_ins}
+    whole = dict(from_mapping(kept))
+    # The memory stays, so that another algorithm does not silently train a model without one.
+    for name in [name for name in saved if name not in ("algo", "memory")]:
+        others = {key: value for key, value in kept.items() if key != name}
+        with suppress(InputError):
+            if dict(from_mapping(others)) == whole:
+                kept = others
+    return {name: saved[name] for name in kept}
+
+
+def _without_idle(kept: Mapping[str, Any], changes: Mapping[str, Any], idle: set[str]) -> Settings:
+    """`idle` gains each kept setting that the changes leave without an effect."""
+    while True:
+        values = {name: value for name, value in kept.items() if name not in idle}
+        try:
+            return from_mapping({**values, **changes})
+        except InputError as error:
+            name, has_no_effect, _ = str(error).partition(" has no effect here")
+            if not has_no_effect or name not in values:
+                raise
+            idle.add(name)
