@@ -18,8 +18,8 @@ from backstory.cli.flags import (
     settings_from,
 )
 from backstory.cli.progress import progress
+from backstory.cli.runs import Display, folder_for_resuming, fresh_folder, resume_changes, summary
 from backstory.cli.terminal import reserved_stdout, tell
-from backstory.cli.train import _changes, _Display, _folder_for_resuming, fresh_folder, summary
 from backstory.errors import InputError, import_extra
 from backstory.serving.address import TOKEN_VARIABLE, Address
 from backstory.serving.limits import Limits
@@ -86,7 +86,7 @@ def serve(
     if policy is not None:
         _refuse_training({"--out": out, "--resume": resume, "a settings file": source}, flags)
     settings = None if policy or resume else _new_settings(source, flags)
-    changes = _changes(resume, source, flags) if resume else {}
+    changes = resume_changes(resume, source, flags) if resume else {}
     for module in ("fastapi", "uvicorn", "msgpack"):
         import_extra(module, "serve")
 
@@ -101,7 +101,7 @@ def serve(
             loaded = backstory.load(policy, trust=trust, **flags)
             serve_policy(loaded, address, listening, limits, ready)
             return
-        display = _Display()
+        display = Display()
         if settings is not None:
             label = f"{settings.env or 'served'}-{settings.algo}"
             trainer = ServerTrainer(
@@ -109,7 +109,7 @@ def serve(
             )
         else:
             assert resume is not None
-            folder = out or _folder_for_resuming(resume, stack)
+            folder = out or folder_for_resuming(resume, stack)
             trainer = ServerTrainer.resume(
                 resume, out=folder, trust=trust, callbacks=[display], **changes
             )

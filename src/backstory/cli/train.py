@@ -1,38 +1,18 @@
 """The command `backstory train`."""
 
-import os
-import re
-import shlex
-import time
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
-from itertools import count
+from collections.abc import Mapping
+from contextlib import ExitStack
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import backstory
-from backstory.cli.dashboard import clock, number
-from backstory.cli.flags import (
-    NO_FLAGS,
-    TRUST_HELP,
-    SettingFlags,
-    Source,
-    flag,
-    option,
-    settings_from,
-)
-from backstory.cli.progress import Report, progress
-from backstory.cli.terminal import OutputClosedError, reserved_stdout, tell
+from backstory.cli.flags import NO_FLAGS, TRUST_HELP, SettingFlags, Source, option, settings_from
+from backstory.cli.progress import progress
+from backstory.cli.runs import Display, folder_for_resuming, fresh_folder, resume_changes, summary
+from backstory.cli.terminal import reserved_stdout, tell
 from backstory.errors import InputError
-from backstory.settings import Settings, from_mapping
-from backstory.settings.sources import declarations, gather, presets
-from backstory.settings.values import is_reference
-from backstory.training.run_folder import open_checkpoint
-
-if TYPE_CHECKING:
-    from backstory.training.trainer import Trainer
-
-RUNS = Path("runs")
+from backstory.settings import Settings
+from backstory.settings.sources import presets
 
 
 def train(
@@ -45,11 +25,11 @@ def train(
     flags: SettingFlags = NO_FLAGS,
 ) -> None:
     """Train an agent."""
-    display = _Display()
+    display = Display()
     with reserved_stdout() as results, ExitStack() as stack:
         if resume is not None:
-            changes = _changes(resume, source, flags)
-            folder = out or _folder_for_resuming(resume, stack)
+            changes = resume_changes(resume, source, flags)
+            folder = out or folder_for_resuming(resume, stack)
             trainer = backstory.Trainer.resume(
                 resume, out=folder, trust=trust, callbacks=[display], **changes
             )
@@ -75,79 +55,3 @@ def _new_settings(source: str | None, flags: Mapping[str, Any], trust: bool) -> 
             f"env is not set: give --env, a settings file, or a preset ({', '.join(presets())})"
         )
     return settings
-
-
-def _changes(run: Path, source: str | None, flags: Mapping[str, Any]) -> dict[str, Any]:
-    changes = gather(source, flags, tell)
-    # A file's key must not pass for one of resume's own keywords. Validating it names the nearest.
-    from_mapping({name: changes[name] for name in changes.keys() - {"algo", *declarations()}})
-    if not os.path.exists(run.expanduser()):
-        raise InputError(f"--resume: there is no run folder or checkpoint at {run}")
-    return changes
-
-
-def _folder_for_resuming(run: Path, stack: ExitStack) -> Path | None:
-    """A new folder for a checkpoint that belongs to no run, whose training would else be lost."""
-    if os.path.isfile(run.expanduser()) and open_checkpoint(run, only=())[1] is None:
-        return stack.enter_context(fresh_folder(run.stem))
-    return None
-
-
-@contextmanager
-def fresh_folder(label: str) -> Iterator[Path]:
-    """A new folder in runs/, which is removed again if nothing is written to it."""
-    label = re.sub(r"[^\w.-]+", "-", label, flags=re.ASCII)[-60:]
-    name = f"{label}-{time.strftime('%Y%m%d-%H%M%S')}".lstrip(".-")
-    try:
-        RUNS.mkdir(exist_ok=True)
-        # Making the folder is what claims it: a sweep starts many runs in one second.
-        for attempt in count(1):
-            folder = RUNS / (name if attempt == 1 else f"{name}-{attempt}")
-            with suppress(FileExistsError):
-                folder.mkdir()
-                break
-    except OSError as error:
-        raise InputError(f"cannot make a folder in {RUNS} ({error.strerror}); give --out") from None
-    try:
-        yield folder
-    finally:
-        with suppress(OSError):
-            folder.rmdir()
-
-
-class _Display:
-    """The trainer's callback. It is made first, and told how to show reports once that is known."""
-
-    show: Callable[[Report], None]
-    closed = False
-
-    def __call__(self, trainer: "Trainer", report: Report) -> None:
-        try:
-            self.show(report)
-        except OutputClosedError:
-            self.closed = True
-            trainer.stop()
-
-
-def summary(trainer: "Trainer", report: Report) -> str:
-    """Why the run stopped, where it is, and the commands that may come next."""
-    settings, reason = trainer.settings, str(trainer.stop_reason)
-    by_rule = reason in type(settings).model_fields
-    why = f"Reached {reason} {number(getattr(settings, reason))}" if by_rule else f"Got {reason}"
-    figures = f"{number(report.get('env_steps'))} steps in {clock(report.get('seconds') or 0)}"
-    if report.get("return_mean") is not None:
-        figures += f", mean return {number(report['return_mean'])}"
-    lines = [f"{why}: {figures}."]
-    if trainer.out is not None:
-        run = shlex.quote(str(trainer.out))
-        # A checkpoint's modules are imported only if they are named again.
-        named = {name: getattr(settings, name) for name in ("env", "encoder", "memory")}
-        again = "".join(
-            f" {flag(name)} {shlex.quote(value)}"
-            for name, value in named.items()
-            if is_reference(value)
-        )
-        lines += [f"The run is in {trainer.out}", f"Evaluate it:  backstory eval {run}{again}"]
-        if not by_rule:
-            lines.append(f"Go on:        backstory train --resume {run}{again}")
-    return "\n".join(lines)
