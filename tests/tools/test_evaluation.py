@@ -12,7 +12,7 @@ from gymnasium import spaces
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
 
 import backstory
-from backstory.acting.scores import Evaluation, student_95
+from backstory.acting.scores import Evaluation, student_95, sum_up
 from backstory.errors import InputError, RunError
 
 
@@ -68,10 +68,10 @@ def test_students_t_equals_the_tables(freedom, t):
 
 
 def test_statistics():
-    result = Evaluation.of([1.0, 2.0, 3.0], [1, 1, 1], [1.0])
+    result = sum_up([1.0, 2.0, 3.0], [1, 1, 1], [1.0])
     assert (result.mean, result.std, result.success_rate) == (2, 1, 1 / 3)
     assert result.interval == pytest.approx((-0.484138, 4.484138), abs=1e-5)
-    assert Evaluation.of([5.0], [2]) == Evaluation(5.0, None, None, None, (5.0,), (2,))
+    assert sum_up([5.0], [2]) == Evaluation(5.0, None, None, None, (5.0,), (2,))
     with pytest.raises(dataclasses.FrozenInstanceError):
         result.mean = 0
 

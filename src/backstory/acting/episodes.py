@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from backstory.acting.scores import Evaluation
+from backstory.acting.scores import Evaluation, sum_up
 from backstory.data.types import Array, Columns
 from backstory.envs.interface import Envs, Outcome
 from backstory.errors import RunError
@@ -46,7 +46,7 @@ def play_episodes(agent: Agent, envs: Envs, episodes: int, max_episode_len: int)
         observation = _next_observation(observation, outcome, ended)
         if len(outcome.restarted):
             agent.reset(np.isin(np.arange(count), outcome.restarted))
-    return Evaluation.of(returns, lengths, successes)
+    return sum_up(returns, lengths, successes)
 
 
 def _next_observation(before: Columns, outcome: Outcome, ended: Array) -> Columns:

@@ -4,7 +4,6 @@ import math
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Self
 
 import numpy as np
 
@@ -30,19 +29,19 @@ class Evaluation:
     returns: tuple[float, ...] = field(repr=False)
     lengths: tuple[int, ...] = field(repr=False)
 
-    @classmethod
-    def of(
-        cls, returns: Sequence[float], lengths: Sequence[int], successes: Sequence[float] = ()
-    ) -> Self:
-        """Sum up episodes. Some envs mention success only when it happens, so none is a failure."""
-        count, mean = len(returns), statistics.fmean(returns)
-        std, interval = None, None
-        if count > 1:
-            std = statistics.stdev(returns)
-            margin = student_95(count - 1) * std / math.sqrt(count)
-            interval = (mean - margin, mean + margin)
-        success_rate = math.fsum(successes) / count if successes else None
-        return cls(mean, std, interval, success_rate, tuple(returns), tuple(lengths))
+
+def sum_up(
+    returns: Sequence[float], lengths: Sequence[int], successes: Sequence[float] = ()
+) -> Evaluation:
+    """Sum up episodes. Some envs mention success only when it happens, so none is a failure."""
+    count, mean = len(returns), statistics.fmean(returns)
+    std, interval = None, None
+    if count > 1:
+        std = statistics.stdev(returns)
+        margin = student_95(count - 1) * std / math.sqrt(count)
+        interval = (mean - margin, mean + margin)
+    success_rate = math.fsum(successes) / count if successes else None
+    return Evaluation(mean, std, interval, success_rate, tuple(returns), tuple(lengths))
 
 
 def student_95(freedom: int) -> float:

@@ -32,7 +32,8 @@ class NoLegalActionError(InputError):
 class Policy(torch.nn.Module):
     """A normaliser, a network and a head. `Trainer` and `load` make it.
 
-    `agent`, `predict`, `settings`, `observation_space` and `action_space` are public.
+    `agent`, `predict`, `settings`, `observation_space` and `action_space` are public. Its
+    other members serve the rest of the package, and may change.
     """
 
     def __init__(self, settings: Settings, observation_space: Space, action_space: Space) -> None:

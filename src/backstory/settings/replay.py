@@ -61,11 +61,6 @@ class OffPolicy(Settings):
 
     report_steps: Count = 1_000
 
-    @property
-    def look_ahead_len(self) -> int:
-        """Rows after a window's last trained step that its target reads."""
-        return 1
-
     def _complete(self) -> None:
         if "seq_len" not in self.model_fields_set:
             self.__dict__["seq_len"] = max(self._usual_seq_len(), self.seq_stride or 1)
@@ -93,7 +88,7 @@ class OffPolicy(Settings):
     def _complete_sizes(self) -> None:
         trained = 1 if self.seq_len == "episode" else int(self.seq_len)
         earlier = max(self.frame_stack - 1, int(self.prev_action or self.prev_reward))
-        rows = earlier + (self.burn_in or 0) + trained + self.look_ahead_len
+        rows = earlier + (self.burn_in or 0) + trained + look_ahead_len(self)
         envs = self.num_envs * max(1, self.num_workers)
         if "replay_steps" not in self.model_fields_set:
             # The envs' episodes grow side by side, and each must fit a window before it is evicted.
@@ -106,7 +101,7 @@ class OffPolicy(Settings):
         if self.replay_steps < rows:
             raise InputError(
                 f"replay_steps {self.replay_steps:,} cannot hold one window: {earlier} earlier "
-                f"inputs + burn_in {self.burn_in} + {trained} trained + {self.look_ahead_len} "
+                f"inputs + burn_in {self.burn_in} + {trained} trained + {look_ahead_len(self)} "
                 f"look-ahead = {rows:,} rows"
             )
         self._fill("warmup_steps", min(max(1_000, envs * rows), self.replay_steps))
@@ -155,11 +150,6 @@ class DQN(OffPolicy):
     normalize_reward: Switch = False
     gamma: Fraction = 0.995
     max_grad_norm: Positive | None = 10.0
-
-    @property
-    def look_ahead_len(self) -> int:
-        """Rows after a window's last trained step that its target reads."""
-        return self.n_step
 
     def _usual_seq_len(self) -> int:
         # Sequences of one step would give a memory no gradient through time.
@@ -226,3 +216,8 @@ class ACER(OffPolicy, ActorCritic):
     def _complete(self) -> None:
         super()._complete()
         self._only_when(self.trust_region is not None, "a trust_region", "average_decay")
+
+
+def look_ahead_len(settings: OffPolicy) -> int:
+    """Rows after a window's last trained step that its target reads."""
+    return settings.n_step if isinstance(settings, DQN) else 1

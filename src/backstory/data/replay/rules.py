@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from backstory.data.steps import StateRule
-from backstory.settings.replay import DQN, OffPolicy
+from backstory.settings.replay import DQN, OffPolicy, look_ahead_len
 
 WHOLE_EPISODE = 2**31
 """The length that stands for `seq_len="episode"`: more than any replay holds."""
@@ -48,7 +48,7 @@ class WindowRule:
             seq_len,
             settings.seq_stride or seq_len,
             settings.burn_in or 0,
-            settings.look_ahead_len,
+            look_ahead_len(settings),
             max(settings.frame_stack - 1, int(settings.prev_action or settings.prev_reward)),
             settings.start_state == "stored" and seq_len != WHOLE_EPISODE,
         )
