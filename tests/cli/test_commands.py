@@ -147,3 +147,10 @@ def test_a_terminal_gets_a_panel_and_ctrl_c_is_a_clean_stop(start):
     assert process.wait() == 0
     assert b"iteration=" not in screen
     assert b"backstory train --resume run --env chatty_env:Chatty" in process.stderr.read()
+
+
+def test_resuming_a_finished_run_says_how_to_go_on(run):
+    first = run("train", "stateless-cartpole", "--num-envs", 1, "--max-steps", 1, "--out", "run")
+    again = run("train", "--resume", "run")
+    assert "already finished" not in first.err
+    assert again.status == 0 and "give another --max-steps" in again.err

@@ -54,6 +54,8 @@ def growing():
         ("statelesscartpole", {}, "Did you mean StatelessCartPole"),
         ("no_such_module:Env-v0", {}, "cannot import the module 'no_such_module'"),
         (f"{TOYS}:Missing", {}, "neither registers nor defines 'Missing'"),
+        ("my_envs.Maze", {}, "write my_envs:Maze"),
+        ("envs/mine.py:Maze", {}, "without .py"),
         ("math:pi", {}, "neither an id nor a function"),
         ("a:b:c", {}, "cannot import"),
         ("CartPole-v1", {"gravty": 1}, "unexpected keyword argument 'gravty'"),

@@ -70,8 +70,10 @@ class Display:
 
     show: Callable[[Report], None]
     closed = False
+    reports = 0
 
     def __call__(self, trainer: "Trainer", report: Report) -> None:
+        self.reports += 1
         try:
             self.show(report)
         except OutputClosedError:

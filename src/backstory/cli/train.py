@@ -6,13 +6,21 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import backstory
-from backstory.cli.flags import NO_FLAGS, TRUST_HELP, SettingFlags, Source, option, settings_from
+from backstory.cli.flags import (
+    NO_FLAGS,
+    TRUST_HELP,
+    SettingFlags,
+    Source,
+    flag,
+    option,
+    settings_from,
+)
 from backstory.cli.progress import progress
 from backstory.cli.runs import Display, folder_for_resuming, fresh_folder, resume_changes, summary
 from backstory.cli.terminal import reserved_stdout, tell
 from backstory.errors import InputError
 from backstory.settings import Settings
-from backstory.settings.sources import presets
+from backstory.settings.sources import declarations, presets
 
 
 def train(
@@ -44,6 +52,8 @@ def train(
             report = trainer.run()
     if not display.closed:
         tell(summary(trainer, report))
+    if not display.reports and (rule := str(trainer.stop_reason)) in declarations():
+        tell(f"The run had already finished. To go on, give another {flag(rule)}.")
 
 
 def _new_settings(source: str | None, flags: Mapping[str, Any], trust: bool) -> Settings:

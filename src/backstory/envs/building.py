@@ -99,9 +99,11 @@ def _look_up(text: str) -> Any:
     hint = f" Did you mean {known[nearest[0]]}?" if nearest else ""
     if colon:
         raise InputError(f"env: {module!r} neither registers nor defines {env_id!r}.{hint}")
+    home, _, name = text.rpartition(".")
+    named = f"{home}:{name}" if home and name.isidentifier() else f"module:{text}"
     raise InputError(
         f"env: {text!r} is no built-in env or registered Gymnasium id.{hint} "
-        f"If a package registers it, write package:{text}."
+        f"If a package registers it, or a module defines it, write {named}."
     )
 
 

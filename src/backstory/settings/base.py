@@ -46,7 +46,7 @@ class Settings(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", arbitrary_types_allowed=True)
     algo: ClassVar[str]
 
-    env: EnvChoice = setting(None, ENV, "Built-in name, Gymnasium id or module:id.")
+    env: EnvChoice = setting(None, ENV, "Built-in name, Gymnasium id, module:id or module:Class.")
     env_kwargs: Keywords = setting({}, ENV, "Keywords for the env, as a JSON object.")
     num_envs: Size = setting(16, ENV, "Envs in each worker.")
     vectorize: Annotated[Literal["sync", "async"], Word] = setting(

@@ -18,7 +18,8 @@ def import_user_module(name: str, setting: str) -> ModuleType:
         return import_module(name)
     except Exception as error:
         cause = f"{type(error).__name__}: {error}"
-        raise InputError(f"{setting}: cannot import the module {name!r} ({cause})") from error
+        hint = "; name the module, without .py or slashes" if name.endswith(".py") else ""
+        raise InputError(f"{setting}: cannot import the module {name!r} ({cause}){hint}") from error
 
 
 def resolve(reference: str, setting: str) -> Any:
