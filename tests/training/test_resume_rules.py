@@ -119,6 +119,7 @@ def test_another_action_space_or_class_is_named(tmp_path):
     [
         ({"algo": "r2d2"}, {"rescale_values": False}),
         ({"algo": "dqn"}, {"priority_exponent": 0.5}),
+        ({}, {"max_lag_versions": 0}),
         ({"batch_mode": "complete_episodes"}, {"max_lag_versions": 1}),
     ],
 )

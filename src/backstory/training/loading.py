@@ -65,13 +65,6 @@ def open_for_resume(
             "here. Name it yourself (ray_address=... or --ray-address), or allow it "
             "with trust=True (--trust)."
         )
-    lag = "max_lag_versions"
-    newly_limited = saved["settings"].get(lag) is None and getattr(settings, lag, None)
-    if newly_limited and settings.batch_mode == "complete_episodes":
-        raise InputError(
-            f"the run has no {lag}, and with complete_episodes it can only change to 0: "
-            "the held episodes lack the memory states that a later start would need"
-        )
     _warn_if_rate_is_spent(settings, saved["progress"]["env_steps"])
     # A file that `Trainer.save` wrote knows nothing of a folder, wherever it lies.
     if folder is None or "folder" not in saved:
