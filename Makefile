@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 TORCH := torch==2.13.0
 
-.PHONY: demo test lint peers lock
+.PHONY: demo test lint docs surface fixtures peers lock
 
 demo: .venv/bin/backstory
 	$(BIN)/backstory train stateless-cartpole
@@ -15,6 +15,17 @@ lint: .venv/installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# These three rewrite checked-in files that tests compare the code with.
+docs: .venv/installed
+	$(BIN)/python scripts/settings_reference.py
+	$(BIN)/python scripts/explain_outputs.py
+
+surface: .venv/installed
+	PYTHONPATH=tests $(BIN)/python tests/surface/listing.py
+
+fixtures: .venv/installed
+	$(BIN)/python tests/fixtures/make_version1.py
 
 # torch comes first and alone, so that nothing else pulls in another build of it.
 .venv/bin/backstory:
