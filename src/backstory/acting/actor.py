@@ -117,9 +117,8 @@ class Actor:
             choice, after = self._policy.decide(inputs, state, None if self.deterministic else draw)
         except NoLegalActionError as error:
             self._fail(slots, error.row, str(error))
-        finite = np.isfinite(choice["log_prob"] + choice["value"])
-        if np.count_nonzero(finite) < len(finite):
-            self._fail(slots, int(finite.argmin()), "the model's output is NaN or infinite")
+        if (row := _first_unfit(choice["log_prob"] + choice["value"])) >= 0:
+            self._fail(slots, row, "the model's output is NaN or infinite")
         if not self._choice:
             count = len(self._slots)
             self._choice = {n: np.zeros((count, *c.shape[1:]), c.dtype) for n, c in choice.items()}
@@ -145,31 +144,30 @@ class Actor:
         success: Mapping[int, float] | None = None,
     ) -> None:
         """Complete the steps that `act` began. `success` is by slot. A fault changes nothing."""
-        finite = np.abs(reward) <= _LARGEST
-        if np.count_nonzero(finite) < len(finite):
-            self._fail(slots, int(finite.argmin()), "the reward is NaN or infinite", ahead=1)
+        if (row := _first_unfit(reward := np.asarray(reward, np.float64))) >= 0:
+            self._fail(slots, row, "the reward is NaN or infinite", ahead=1)
         self._check_observation(slots, observation, ahead=1)
 
         inputs = {name: column[slots].copy() for name, column in self._inputs.items()}
         outputs = {name: column[slots].copy() for name, column in self._choice.items()}
-        outputs["reward"] = reward.astype(np.float32)
-        outputs["discounted"] = self._discounted[slots] * self._gamma + reward
         if self._state:
             self._store_due_states(slots)
-        self._log.add_steps(self.episode[slots].copy(), inputs, outputs)
+        numbers = self._slots[slots]
+        outputs["reward"] = reward.astype(np.float32)
+        outputs["discounted"] = _count_step(
+            numbers, reward, self._gamma, self.step, self._total, self._discounted
+        )
+        self._log.add_steps(self.episode[numbers], inputs, outputs)
 
         following = self._policy.history.following(inputs, observation, outputs["action"], reward)
         for name, column in following.items():
             self._inputs[name][slots] = column
         for part, after in zip(self._state, self._after, strict=True):
             part[slots] = after[slots]
-        self._discounted[slots] = outputs["discounted"]
-        self._total[slots] += reward
-        self.step[slots] += 1
 
         (ended,) = (terminated | truncated).nonzero()
         if len(ended):
-            done = self._slots[slots][ended]
+            done = numbers[ended]
             self._close_fragments(done, terminated[ended], ~terminated[ended])
             self._finish(done, success or {})
 
@@ -265,6 +263,30 @@ class Actor:
         for array, saved in zip(self._live(), state["live"], strict=True):
             array[...] = saved
         self._fragment_start[:] = self._store_at[:] = self.step
+
+
+@kernel
+def _first_unfit(values: Array) -> int:
+    """The place of the first value that is no finite float32, or -1."""
+    for place in range(len(values)):
+        if not abs(values[place]) <= _LARGEST:
+            return place
+    return -1
+
+
+@kernel
+def _count_step(
+    slots: Array, reward: Array, gamma: float, step: Array, total: Array, discounted: Array
+) -> Array:
+    """Add a step and its reward to each slot's sums. Returns their discounted returns."""
+    if len(reward) != len(slots):
+        raise ValueError("each slot needs one reward")
+    returns = np.empty(len(slots))
+    for place, slot in enumerate(slots):
+        returns[place] = discounted[slot] = discounted[slot] * gamma + reward[place]
+        total[slot] += reward[place]
+        step[slot] += 1
+    return returns
 
 
 @kernel

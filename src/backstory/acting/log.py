@@ -4,6 +4,7 @@ import numpy as np
 
 from backstory.data.steps import Steps, concatenate_columns
 from backstory.data.types import Array, Columns, HostState
+from backstory.kernels.jit import kernel
 
 
 class Log:
@@ -19,7 +20,7 @@ class Log:
         self._inputs: list[Columns] = []
         self._outputs: list[Columns] = []
         self._ends: list[Columns] = []
-        self._end_rows: list[Array] = []
+        self._end_spans: list[tuple[int, int]] = []
         self._state_rows: list[Array] = []
         self._states: list[HostState] = []
 
@@ -36,7 +37,7 @@ class Log:
 
     def add_ends(self, inputs: Columns, fragments: Columns) -> None:
         """Bootstrap rows. `fragments` has the columns of `Steps` that describe a fragment."""
-        self._end_rows.append(np.arange(self._rows, self._rows + len(fragments["episode"])))
+        self._end_spans.append((self._rows, self._rows + len(fragments["episode"])))
         self._add(fragments["episode"], inputs)
         self._ends.append(fragments)
 
@@ -47,19 +48,16 @@ class Log:
 
     def to_steps(self) -> Steps:
         """The fragments, by episode. Each must have been closed by `add_ends`."""
-        order = np.argsort(np.concatenate(self._episodes), kind="stable")
-        place = np.empty_like(order)
-        place[order] = np.arange(self._rows)
-        is_step = np.ones(self._rows, bool)
-        is_step[np.concatenate(self._end_rows)] = False
-        step_places, outputs = place[is_step], {}
+        order = np.concatenate(self._episodes).argsort(kind="stable")
+        place, step_places = _places(order, np.array(self._end_spans))
+        outputs = {}
         for name, column in concatenate_columns(self._outputs).items():
             outputs[name] = np.zeros((self._rows, *column.shape[1:]), column.dtype)
             outputs[name][step_places] = column
         ends = concatenate_columns(self._ends)
-        by_episode = np.argsort(ends["episode"])
-        state_rows = place[np.concatenate([np.zeros(0, np.int64), *self._state_rows])]
-        by_row = np.argsort(state_rows)
+        by_episode = ends["episode"].argsort()
+        state_rows = place[np.concatenate(self._state_rows)] if self._state_rows else place[:0]
+        by_row = state_rows.argsort()
         return Steps(
             inputs={n: c.take(order, 0) for n, c in concatenate_columns(self._inputs).items()},
             outputs=outputs,
@@ -67,3 +65,15 @@ class Log:
             state=tuple(np.concatenate(p)[by_row] for p in zip(*self._states, strict=True)),
             **{name: column[by_episode] for name, column in ends.items()},
         )
+
+
+@kernel
+def _places(order: Array, end_spans: Array) -> tuple[Array, Array]:
+    """Where `order` puts each row, and each row that lies in none of the `end_spans` [K, 2]."""
+    place, is_step = np.empty_like(order), np.ones(len(order), np.bool_)
+    for position, row in enumerate(order):
+        place[row] = position
+    for span in range(len(end_spans)):
+        for row in range(end_spans[span, 0], end_spans[span, 1]):
+            is_step[row] = False
+    return place, place[is_step]

@@ -11,11 +11,14 @@ from backstory.algorithms.dqn import DqnLearner
 from backstory.data.replay.windows import Windows
 from backstory.data.returns import rescale, unscale
 from backstory.data.types import Array, Columns, HostState
+from backstory.kernels.jit import kernel
 from backstory.policy.compiled import Compiled
 from backstory.policy.policy import Policy
+from backstory.policy.q_head import ALL_LEGAL
 from backstory.settings import DQN
 
 _SUMMED_AT_ONCE = 64
+_UNWEIGHTED = np.zeros(0, np.float32)
 
 
 def dqn_learner(settings: DQN, policy: Policy, round_steps: int, exact_rounds: bool) -> DqnLearner:
@@ -55,25 +58,23 @@ class CompiledDqnLearner(DqnLearner):
             chooser = now[0][returns.rows] if s.double_q else theirs["q"]
             mask = None if (mask := normalizer.mask(inputs)) is None else mask[returns.rows]
 
-        best = (chooser if mask is None else np.where(mask, chooser, -np.inf)).argmax(1)
-        value = self._head.q(theirs)[np.arange(count), best]
+        value = _value_of_best(self._head.q(theirs), chooser, ALL_LEGAL if mask is None else mask)
         if s.rescale_values:
             targets = rescale(returns.rewards + returns.discounts * unscale(value))
         else:
             targets = returns.rewards + returns.discounts * value
-        actions = windows.outputs["action"].take(windows.steps).astype(np.int64)
-        taken = self._head.q(self._named(now))[steps, actions]
-        errors: Array = taken - targets
-
-        slopes = errors * (2 / count)
-        if windows.weights is not None:
-            slopes *= windows.weights.repeat(windows.trained)
-        gradients = [np.zeros(output.shape, np.float32) for output in now]
-        gradients[0][steps, actions] = slopes
-        if s.dueling:
-            gradients[1][steps, 0] = slopes
-            gradients[0] -= gradients[1] / self._policy.actions.options
-        self._optimizer.apply_arrays(backward(gradients), lr)
+        weights = (
+            _UNWEIGHTED if windows.weights is None else windows.weights.repeat(windows.trained)
+        )
+        errors, taken, d_q, d_value = _squared_error(
+            self._head.q(self._named(now)),
+            steps,
+            windows.outputs["action"].take(windows.steps),
+            targets,
+            weights,
+            s.dueling,
+        )
+        self._optimizer.apply_arrays(backward([d_q, d_value] if s.dueling else [d_q]), lr)
 
         self._unreported.append((errors, taken))
         if len(self._unreported) == _SUMMED_AT_ONCE:
@@ -101,6 +102,38 @@ class CompiledDqnLearner(DqnLearner):
         if self._unreported:
             self._sum_figures()
         return super().report()
+
+
+@kernel
+def _value_of_best(q: Array, chooser: Array, legal: Array) -> Array:
+    """[N] `q` of the legal action that `chooser` rates highest. All are [N, options]."""
+    values = np.empty(len(q), np.float32)
+    for row in range(len(q)):
+        best, top = 0, -np.inf
+        for option in range(q.shape[1]):
+            if (len(legal) == 0 or legal[row, option]) and chooser[row, option] > top:
+                best, top = option, chooser[row, option]
+        values[row] = q[row, best]
+    return values
+
+
+@kernel
+def _squared_error(
+    q: Array, rows: Array, actions: Array, targets: Array, weights: Array, dueling: bool
+) -> tuple[Array, Array, Array, Array]:
+    """The errors and Q-values [N] of `actions` at `rows` of `q`, then the gradient of the mean
+    squared error with respect to the head's two outputs."""
+    errors, taken = np.empty(len(rows), np.float32), np.empty(len(rows), np.float32)
+    d_q, d_value = np.zeros(q.shape, np.float32), np.zeros((len(q), 1), np.float32)
+    for i, row in enumerate(rows):
+        action = int(actions[i])
+        taken[i] = q[row, action]
+        errors[i] = taken[i] - targets[i]
+        slope = errors[i] * (2 / len(rows)) * (weights[i] if len(weights) else 1.0)
+        d_q[row, action] = d_value[row, 0] = slope
+        for option in range(q.shape[1] if dueling else 0):
+            d_q[row, option] -= slope / q.shape[1]
+    return errors, taken, d_q, d_value
 
 
 def _advanced(network: Compiled, x: Array, lengths: Array, state: HostState) -> HostState:

@@ -47,6 +47,9 @@ class Adam:
             for mean, square in zip(self._means, self._squares, strict=True)
             if self._compiled
         ]
+        # The parameters as flat arrays, until one of them is given other memory.
+        self._views: list[Array] = []
+        self._addresses: list[int] = []
 
     def minimize(self, loss: Tensor, lr: float) -> None:
         """Take one step down the gradient of `loss`."""
@@ -82,15 +85,18 @@ class Adam:
         self._count = count
 
     def _on_host(self, gradients: list[Array], step: float, correction: float) -> None:
-        flat = [gradient.reshape(-1) for gradient in gradients]
+        flat = [gradient.ravel() for gradient in gradients]
         norm = math.sqrt(sum(map(sum_of_squares, flat)))
         if not math.isfinite(norm):
             raise BadGradientError
         scale = min(1.0, self._max_norm / (norm + 1e-6))
         rates = (1 - _BETAS[0], 1 - _BETAS[1])
         numbers = np.array([scale, *rates, step, correction, self._epsilon], np.float32)
-        for parameter, gradient, moments in zip(self._parameters, flat, self._moments, strict=True):
-            adam_update(parameter.numpy(force=True).reshape(-1), gradient, *moments, numbers)
+        if (addresses := [*map(Tensor.data_ptr, self._parameters)]) != self._addresses:
+            self._addresses = addresses
+            self._views = [p.numpy(force=True).reshape(-1) for p in self._parameters]
+        for weight, gradient, moments in zip(self._views, flat, self._moments, strict=True):
+            adam_update(weight, gradient, *moments, numbers)
         torch.autograd.graph.increment_version(self._parameters)
 
     @torch.no_grad()

@@ -181,5 +181,7 @@ class Steps:
 
 
 def concatenate_columns(parts: Sequence[Columns]) -> Columns:
-    """Columns with the same names, end to end."""
+    """Columns with the same names, end to end. A lone part's arrays are not copied."""
+    if len(parts) == 1:
+        return dict(parts[0])
     return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}

@@ -8,21 +8,21 @@ from backstory.kernels.jit import kernel
 
 # A moment that decays towards zero would become subnormal, which many processors handle slowly.
 _TINY = np.float32(1e-30)
+_SUMS = 64
 
 
 @kernel
 def sum_of_squares(values: Any) -> float:
-    """In float64, as four independent sums so that the additions overlap."""
-    a = b = c = d = 0.0
-    whole = len(values) // 4
-    for i in range(whole):
-        a += np.float64(values[4 * i]) ** 2
-        b += np.float64(values[4 * i + 1]) ** 2
-        c += np.float64(values[4 * i + 2]) ** 2
-        d += np.float64(values[4 * i + 3]) ** 2
-    for i in range(4 * whole, len(values)):
-        a += np.float64(values[i]) ** 2
-    return a + b + c + d
+    """In float64, as independent sums so that the additions overlap."""
+    sums = np.zeros(_SUMS)
+    whole = len(values) - len(values) % _SUMS
+    for start in range(0, whole, _SUMS):
+        part = values[start:]
+        for i in range(_SUMS):
+            sums[i] += np.float64(part[i]) ** 2
+    for i in range(whole, len(values)):
+        sums[0] += np.float64(values[i]) ** 2
+    return float(sums.sum())
 
 
 @kernel

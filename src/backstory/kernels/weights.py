@@ -7,7 +7,7 @@ import numpy as np
 import numpy.typing as npt
 
 from backstory.kernels.jit import kernel
-from backstory.kernels.simd import LANES, padded
+from backstory.kernels.simd import LANES, load, padded, store
 
 Array = npt.NDArray[Any]
 Blocks = tuple[int, ...]
@@ -54,6 +54,7 @@ class Affine:
         """Take torch's weight [out, in] and bias [out]."""
         if weight.shape != (len(self._outputs), len(self._inputs)):
             raise ValueError(f"a weight of shape {weight.shape} does not fit its layer")
+        weight = np.ascontiguousarray(weight, np.float32)
         _pack(weight, self._outputs, self._inputs, self.forward, self.backward)
         if bias is not None:
             self.bias[0, self._outputs] = bias
@@ -73,13 +74,28 @@ class Affine:
 
 @kernel
 def _pack(weight: Any, outputs: Any, inputs: Any, forward: Any, backward: Any) -> None:
+    """Rows are copied into `backward`, and its square tiles are turned over into `forward`."""
     lanes = np.uintp(LANES)
+    whole = len(inputs) // LANES if inputs[-1] == len(inputs) - 1 else 0
+    flat = backward.reshape(-1, LANES)
     for i in range(len(outputs)):
-        out = np.uintp(outputs[i])
-        for j in range(len(inputs)):
+        for block in range(whole):
+            store(flat, block * backward.shape[1] + outputs[i], 0, load(weight, i, block * LANES))
+        for j in range(whole * LANES, len(inputs)):
             column = np.uintp(inputs[j])
-            forward[out // lanes, column, out % lanes] = weight[i, j]
-            backward[column // lanes, out, column % lanes] = weight[i, j]
+            backward[column // lanes, np.uintp(outputs[i]), column % lanes] = weight[i, j]
+    for strip in range(len(forward)):
+        rows = min(LANES, backward.shape[1] - strip * LANES)
+        for block in range(len(backward)):
+            source, target = backward[block, strip * LANES :], forward[strip, block * LANES :]
+            if rows == LANES and len(target) >= LANES:
+                for j in range(LANES):
+                    for i in range(LANES):
+                        target[j, i] = source[i, j]
+            else:
+                for j in range(min(LANES, len(target))):
+                    for i in range(rows):
+                        target[j, i] = source[i, j]
 
 
 @kernel

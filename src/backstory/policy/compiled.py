@@ -1,6 +1,7 @@
 """Runs torch layers on the compiled kernels, with autograd or on plain arrays."""
 
 from collections.abc import Callable, Sequence
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -11,6 +12,8 @@ from backstory.kernels.layer import Layer
 from backstory.kernels.stack import Stack
 from backstory.kernels.weights import Blocks
 from backstory.policy.devices import to_host
+
+_ADDRESS, _VERSION = Tensor.data_ptr, attrgetter("_version")
 
 
 class Piece(NamedTuple):
@@ -51,13 +54,17 @@ class Compiled:
         )
         everything = [piece for branch in (pieces, *branches) for piece in branch]
         self._places = [(m._parameters, name) for p in everything for m, name in p.parameters]
-        self.stamp: list[tuple[int, int]] | None = None
+        self.stamp: tuple[list[int], list[int]] | None = None
+        self._views: list[Array] = []
 
     def _load(self, always: bool) -> list[Tensor]:
         parameters: list[Any] = [owner[name] for owner, name in self._places]
-        stamp = [(parameter.data_ptr(), parameter._version) for parameter in parameters]
+        stamp = [*map(_ADDRESS, parameters)], [*map(_VERSION, parameters)]
         if always or stamp != self.stamp:
-            self.stack.load([parameter.numpy(force=True) for parameter in parameters])
+            # A view keeps its memory alive, so the same address means the same memory.
+            if always or self.stamp is None or stamp[0] != self.stamp[0]:
+                self._views = [parameter.numpy(force=True) for parameter in parameters]
+            self.stack.load(self._views)
             self.stamp = stamp
         return parameters
 

@@ -17,7 +17,8 @@ from backstory.kernels.jit import kernel
 from backstory.policy.heads import Draw, Head, Output
 from backstory.settings import DQN
 
-_ALL_LEGAL = np.zeros((0, 0), bool)
+ALL_LEGAL = np.zeros((0, 0), bool)
+"""What a kernel takes in place of a mask where there is none."""
 
 
 class Exploration(NamedTuple):
@@ -79,7 +80,7 @@ class QHead(Head):
             base, envs, noise = self.exploration.end, np.full(len(q), -1), draw.uniforms(2)
         else:
             base, envs, noise = self.exploration.base(draw.env_steps), draw.envs, draw.uniforms(2)
-        legal = _ALL_LEGAL if mask is None else mask
+        legal = ALL_LEGAL if mask is None else mask
         action, log_prob, best = _epsilon_greedy(q, legal, base, self._powers, envs, noise)
         value = unscale(best) if self._rescaled else best
         return {"action": action, "log_prob": log_prob, "value": value, "behaviour": q}
