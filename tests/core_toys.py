@@ -16,8 +16,8 @@ def box(*shape, low=-1.0, high=1.0, dtype=np.float32):
     return spaces.Box(low, high, shape, dtype)
 
 
-def pixels(*shape):
-    return spaces.Box(0, 255, shape, np.uint8)
+def pixels(*shape, high=255):
+    return spaces.Box(0, high, shape, np.uint8)
 
 
 class Script(gym.Env):

@@ -22,7 +22,9 @@ MIXED_ACTIONS = spaces.Tuple([box(2, low=0, high=4), spaces.MultiDiscrete([2, 5]
 
 
 @pytest.mark.parametrize("frame_stack", [1, 3])
-@pytest.mark.parametrize("scaling", [{}, {"clip_obs": 0.5}, {"clip_obs": None}, RAW])
+@pytest.mark.parametrize(
+    "scaling", [{}, {"clip_obs": 0.5}, {"clip_obs": None}, RAW, {"image_codes": 200}]
+)
 def test_numpy_features_equal_the_exportable_ones(frame_stack, scaling):
     extras = {"prev_action": True, "prev_reward": True, "critic_keys": ["bits"], **scaling}
     policy = make_policy(EVERYTHING, MIXED_ACTIONS, frame_stack=frame_stack, **extras)
@@ -47,6 +49,45 @@ def test_a_vector_worked_by_hand():
         [1, 0, 0, 1, 0, 0, 0.5, 0.5, 0, 0, 0, 0],
         [1, 0, 0, 0, 0, 1, 0.5, 10, 0, 1, -1, 70],
     ]
+
+
+@pytest.mark.parametrize("frame_stack", [1, 2])
+def test_a_lone_unscaled_vector_is_copied_as_float32(frame_stack):
+    policy = make_policy(box(2, 3, dtype=np.float64), frame_stack=frame_stack, **RAW)
+    inputs = policy.history.first({"obs": np.arange(12.0).reshape(2, 2, 3)})
+    vector = policy.normalizer.vector(inputs)
+    assert not np.shares_memory(vector, inputs["obs"])
+    twin = policy.normalizer({"obs": torch.from_numpy(inputs["obs"])})["vector"]
+    torch.testing.assert_close(torch.from_numpy(vector), twin)
+
+
+def test_image_codes_worked_by_hand():
+    policy = make_policy(pixels(1, 2), image_codes=3, frame_stack=2, **RAW)
+    first, second = ({"obs": np.uint8([[grid]])} for grid in ([2, 0], [1, 3]))
+    inputs = policy.history.following(policy.history.first(first), second, None, None)
+    assert policy.normalizer.vector(inputs).tolist() == [[0, 0, 1, 1, 0, 0, 0, 1, 0, 0, 0, 0]]
+
+
+def test_image_codes_are_standardised_cell_by_cell_but_not_stored():
+    with Watched(noise(pixels(2, 2, high=2)), image_codes=3, rollout_len=40) as trainer:
+        assert trainer.step()["actor_learner_gap"] < 1e-4
+    vector = trainer.policy.normalizer.vector({"obs": trainer.column("obs")})
+    np.testing.assert_allclose(vector.mean(0), np.zeros(12), atol=1e-5)
+    np.testing.assert_allclose(vector.std(0), np.ones(12), atol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("space", "changes", "message"),
+    [
+        (box(3), {}, "holds no image"),
+        (pixels(84, 84), {}, "77,616 inputs, past the limit"),
+        (pixels(2, 2), {"image_codes": 10**12}, "past the limit"),
+        (pixels(2, 2), {"encoder": torch.nn.Flatten}, "needs layer sizes"),
+    ],
+)
+def test_image_codes_are_refused_where_they_do_not_fit(space, changes, message):
+    with pytest.raises(InputError, match=message):
+        make_policy(space, **{"image_codes": 11, **changes})
 
 
 def test_moments_equal_numpys_however_the_rows_arrive():

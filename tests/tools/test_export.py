@@ -157,6 +157,7 @@ CASES = {
     "masks": {"observations": MASKED, "actions": MultiDiscrete([2, 3]), **HISTORY},
     "channels first": {"observations": Box(0, 255, (3, 16, 16), np.uint8), "frame_stack": 2},
     "channels last": {"observations": Box(0, 255, (7, 7, 3), np.uint8), "normalize_obs": False},
+    "codes": {"observations": Box(0, 4, (3, 3, 2), np.uint8), "image_codes": 5, "frame_stack": 2},
     "dqn": {"algo": DQN, "observations": Discrete(9), "actions": Discrete(3, start=-1)},
     "r2d2": {"algo": R2D2, "observations": MASKED, "actions": Discrete(5), **HISTORY},
     "acer": {"algo": ACER, "observations": MASKED, "actions": Discrete(5)},

@@ -17,6 +17,7 @@ from backstory.data.steps import Steps
 from backstory.data.types import Array, Columns
 from backstory.errors import InputError
 from backstory.kernels.features import standardize
+from backstory.policy.codes import Codes
 from backstory.policy.devices import to_device
 from backstory.policy.history import History
 from backstory.policy.statistics import Moments
@@ -32,6 +33,7 @@ class Scaling(NamedTuple):
     normalize_reward: bool
     clip_obs: float | None
     clip_reward: float | None
+    image_codes: int | None
 
 
 def channel_axis(shape: tuple[int, ...]) -> int | None:
@@ -51,7 +53,8 @@ class Normalizer(torch.nn.Module):
     """Holds the statistics, and lays the inputs out as `Features`.
 
     The vector holds the observation's leaves that are not images (Boxes standardised, categories
-    one-hot), then the previous action and reward, then the leaves that only the critic sees.
+    one-hot) and the images' codes, then the previous action and reward, then the leaves that only
+    the critic sees.
 
     Attributes:
         places: each column's part of the vector.
@@ -74,6 +77,8 @@ class Normalizer(torch.nn.Module):
         self._check_masks([leaf for leaf in leaves if leaf.kind == "mask"])
 
         flat = [leaf for leaf in leaves if leaf.kind in ("vector", "category")]
+        self._codes = Codes(self.images, scaling.image_codes)
+        flat += self._codes.leaves
         self._boxes = [leaf.name for leaf in flat if leaf.kind == "vector"]
         self._categories = {
             leaf.name: categories(leaf.space) for leaf in flat if leaf.kind == "category"
@@ -99,6 +104,8 @@ class Normalizer(torch.nn.Module):
         self._moments = {leaf.name: Moments(_statistics_size(leaf)) for leaf in self._watched}
         self.observations = torch.nn.ModuleList(self._moments.values())
         self.returns = Moments(1)
+        alone = len(widths) == len(self._boxes) == 1 and self.width and not self._moments
+        self._as_it_comes = self._boxes[0] if alone and not self._codes.leaves else None
 
     def _width(self, leaf: Leaf) -> int:
         size = categories(leaf.space)[0].sum() if leaf.kind == "category" else math.prod(leaf.shape)
@@ -114,7 +121,9 @@ class Normalizer(torch.nn.Module):
 
     def vector(self, inputs: Columns) -> Array:
         """[N, width] float32. `forward` is its twin in torch."""
-        count = len(next(iter(inputs.values())))
+        if self._as_it_comes is not None:
+            return inputs[self._as_it_comes].reshape(-1, self.width).astype(np.float32, "C")
+        inputs, count = self._codes.added_to(inputs), len(next(iter(inputs.values())))
         vector = np.zeros((count, self.width), np.float32)
         frames, clip = self._history.frame_stack, self._scaling.clip_obs
         for name in self._boxes:
@@ -171,6 +180,7 @@ class Normalizer(torch.nn.Module):
     def forward(self, inputs: Mapping[str, Tensor]) -> Features:
         """Features from CPU tensors, in operations that can be exported."""
         frames, parts = self._history.frame_stack, {}
+        inputs = {**inputs, **self._codes.tensors(inputs)}
         for name in self._boxes:
             values = inputs[name].double()
             if (moments := self._moments.get(name)) is not None:
@@ -205,6 +215,7 @@ class Normalizer(torch.nn.Module):
 
     def prime(self, observation: Columns) -> None:
         """Guess the observations' statistics from the first ones, before anything acts."""
+        observation = self._codes.added_to(observation)
         for leaf in self._watched:
             self._moments[leaf.name].prime(_statistics_rows(leaf, observation[leaf.name]))
 
@@ -216,9 +227,9 @@ class Normalizer(torch.nn.Module):
 
     def update(self, steps: Steps) -> None:
         """Count each real step once. Call it only when no more will be learned from `steps`."""
-        rows = steps.step_rows
+        rows, inputs = steps.step_rows, self._codes.added_to(steps.inputs)
         for leaf in self._watched:
-            column = steps.inputs[leaf.name]
+            column = inputs[leaf.name]
             newest = column[rows, -1] if self._history.frame_stack > 1 else column[rows]
             self._moments[leaf.name].update(_statistics_rows(leaf, newest))
         if self._scaling.normalize_reward:

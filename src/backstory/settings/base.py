@@ -88,6 +88,9 @@ class Settings(BaseModel):
     prev_action: Switch = setting(False, MODEL, "Show the model its previous action.")
     prev_reward: Switch = setting(False, MODEL, "Show the model the previous raw reward.")
     frame_stack: Size = setting(1, MODEL, "Show the model this many observations at once.")
+    image_codes: Size | None = setting(
+        None, MODEL, "Images are grids of this many codes, from 0: also show them one-hot."
+    )
     normalize_obs: Switch = setting(
         True,
         MODEL,
@@ -251,6 +254,7 @@ class Settings(BaseModel):
 
     def _complete_model(self) -> None:
         self._only_when(self.memory == "attention", "memory attention", "attention_len")
+        self._only_when(isinstance(self.encoder, tuple), "layer sizes as encoder", "image_codes")
         takes_keywords = self.memory not in ("none", "lstm", "gru")
         self._only_when(takes_keywords, "memory attention, lru or your own", "memory_kwargs")
         if self.memory in MEMORIES and (self.memory != "none" or self.memory_size is not None):

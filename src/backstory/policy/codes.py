@@ -1,0 +1,64 @@
+"""`image_codes`: a grid of codes, spelled out as one input for each code in each cell.
+
+To a CNN, MiniGrid's key (5) and ball (6) are two close shades. Spelled out and standardised, a
+code that is rare in its cell becomes a large input.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from torch import Tensor
+
+from backstory.data.observations import Leaf
+from backstory.data.types import Columns
+from backstory.errors import InputError
+
+MAX_INPUTS = 2**16
+
+
+class Codes:
+    """Derives a column of zeros and ones from each image.
+
+    Attributes:
+        leaves: describes each of those columns as a vector, under its image's key.
+    """
+
+    def __init__(self, images: Sequence[Leaf], count: int | None) -> None:
+        if count is not None and not images:
+            raise InputError("image_codes has no effect here: the observation holds no image")
+        self._images = list(images) if count else []
+        self.leaves = [_spelled_out(image, count or 0) for image in self._images]
+        self._codes = np.arange(count or 0)
+
+    def added_to(self, inputs: Columns) -> Columns:
+        """`inputs` and the derived columns, which have the same leading axes as their images."""
+        for image, leaf in zip(self._images, self.leaves, strict=True):
+            grid = inputs[image.name]
+            hot = (grid[..., None] == self._codes).astype(np.float32)
+            inputs = {
+                **inputs,
+                leaf.name: hot.reshape(grid.shape[: -len(image.shape)] + leaf.shape),
+            }
+        return inputs
+
+    def tensors(self, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """The derived columns [N, frames x width], in operations that can be exported."""
+        codes = torch.tensor(self._codes, dtype=torch.float32)
+        return {
+            leaf.name: (inputs[image.name].flatten(1)[..., None].float() == codes).flatten(1)
+            for image, leaf in zip(self._images, self.leaves, strict=True)
+        }
+
+
+def _spelled_out(image: Leaf, count: int) -> Leaf:
+    width = math.prod(image.shape) * count
+    if width > MAX_INPUTS:
+        raise InputError(
+            f"image_codes is for small grids: {count:,} codes for each value of {image.name} "
+            f"{image.shape} make {width:,} inputs, past the limit of {MAX_INPUTS:,}"
+        )
+    space, dtype = spaces.Box(0, 1, (width,)), np.dtype(np.float32)
+    return Leaf(f"codes of {image.name}", image.path, space, "vector", (width,), dtype)
