@@ -8,13 +8,13 @@ import numpy as np
 from tasks import TASKS
 
 CURVE_POINTS = 40
-EVALUATION = ["--episodes", "100", "--seed", "1000", "--json"]
+EVALUATION = ["--episodes", "100", "--seed", "1000", "--json", "--trust"]
 
 
 def complete(run, folder, device):
     """Start the run or go on with it, and write `result.json`, unless it is interrupted."""
     if any(folder.glob("checkpoints/*.ckpt")):
-        _backstory("train", "--resume", folder, "--device", device)
+        _backstory("train", "--resume", folder, "--trust", "--device", device)
     else:
         flags = run.flags | {"checkpoint_steps": 100_000, "keep_checkpoints": 1, "device": device}
         words = [w for name, value in flags.items() for w in (f"--{name.replace('_', '-')}", value)]
