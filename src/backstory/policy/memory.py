@@ -1,6 +1,7 @@
 """`Memory`: the one part of a model that sees time."""
 
 from collections.abc import Iterator
+from contextlib import nullcontext
 
 import numpy as np
 import torch
@@ -10,6 +11,7 @@ from backstory.data.ragged import starts_of
 from backstory.data.types import Array
 from backstory.errors import InputError
 from backstory.policy.devices import take_rows
+from backstory.policy.lone_step import Context
 
 State = tuple[Tensor, ...]
 
@@ -39,10 +41,13 @@ class Memory(torch.nn.Module):
         )
 
 
-def call(memory: Memory, x: Tensor, state: State) -> tuple[Tensor, State]:
+def call(
+    memory: Memory, x: Tensor, state: State, context: Context = nullcontext
+) -> tuple[Tensor, State]:
     """`memory(x, state)`, with a plain message if what comes back has the wrong shape."""
     name = type(memory).__name__
-    result = memory(x, state)
+    with context():
+        result = memory(x, state)
     if not (isinstance(result, tuple | list) and len(result) == 2 and torch.is_tensor(result[0])):
         raise InputError(f"{name}.forward must return (y, state)")
     y, after = result

@@ -12,6 +12,7 @@ from backstory.errors import InputError
 from backstory.policy.compiled import Compilable, Compiled
 from backstory.policy.dense import Dense
 from backstory.policy.devices import to_device, to_host
+from backstory.policy.lone_step import shortcut_for
 from backstory.policy.memory import Memory, State, call
 from backstory.policy.normalizer import Features
 
@@ -39,6 +40,7 @@ class Tower(nn.Module):
         self._heads, self._width = heads, width
         self._has_front = front is not None
         self.has_compiled_memory = isinstance(memory, Compilable)
+        self._shortcut = shortcut_for(memory)
         # Two sizes, because a state of [layers, n, ...] looks right where n equals the layers.
         self.initial_state(2)
         self.state_parts = len(self.initial_state(1))
@@ -124,11 +126,11 @@ class Tower(nn.Module):
         else:
             for encoder in before:
                 (x,), _ = encoder.step(x, ())
+            # Copies, because a memory may change its state in place.
+            given = tuple(torch.from_numpy(part.copy()) for part in state)
             with torch.no_grad():
-                # Copies, because a memory may change its state in place.
-                given = tuple(torch.from_numpy(part.copy()) for part in state)
-                y, after = self._remember(torch.from_numpy(x), None, given, True)
-            outputs, state = last.step(to_host(y), ())[0], tuple(map(to_host, after))
+                y, after = call(self.memory, torch.from_numpy(x[None]), given, self._shortcut)
+            outputs, state = last.step(to_host(y)[0], ())[0], tuple(map(to_host, after))
         return dict(zip(self._heads, outputs, strict=True)), state
 
 
