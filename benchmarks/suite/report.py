@@ -36,8 +36,8 @@ def write(folder):
 
 def with_tables(page, results):
     """Each table goes under the comment that names it, in place of the one that was there."""
-    for name, rows in (("scores", _scores(results)), ("memories", _comparison(results))):
-        header, *body = rows
+    for table in (_scores, _evaluations, _defaults, _comparison):
+        name, (header, *body) = table.__name__[1:], table(results)
         lines = "".join(
             f"| {' | '.join(row)} |\n" for row in (header, ["---"] * len(header), *body)
         )
@@ -59,12 +59,24 @@ def _cell(values):
 
 
 def _scores(results):
-    yield ["Task", "Preset", "Steps", "Final", "Evaluation", "Best", "Published", "Defaults"]
+    yield ["Task", "Preset", "Steps", "Target", "Final", "Best", "Published"]
     for name, task in TASKS.items():
-        scores = [_seeds(results, name, "preset", key) for key in ("final", "evaluation", "best")]
-        defaults = _cell(_seeds(results, name, "defaults", "final"))
+        scores = [_cell(_seeds(results, name, "preset", key)) for key in ("final", "best")]
         steps = EngFormatter(sep="")(task.steps)
-        yield [name, f"`{task.preset}`", steps, *map(_cell, scores), task.published, defaults]
+        yield [name, f"`{task.preset}`", steps, f"{task.target:,}", *scores, task.published]
+
+
+def _evaluations(results):
+    yield ["Task", "Drawn actions", "Likeliest actions"]
+    for name in TASKS:
+        yield [name, *(_cell(_seeds(results, name, "preset", k)) for k in ("drawn", "likeliest"))]
+
+
+def _defaults(results):
+    yield ["Task", "Final, on default settings"]
+    for name in TASKS:
+        if runs("defaults", name):
+            yield [name, _cell(_seeds(results, name, "defaults", "final"))]
 
 
 def _comparison(results):

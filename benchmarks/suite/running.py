@@ -27,7 +27,8 @@ def complete(run, folder, device):
     returns, lengths = np.loadtxt(folder / "monitor.csv", delimiter=",", skiprows=2).T[:2]
     result = {
         "final": last["return_mean"],
-        "evaluation": json.loads(_backstory("eval", folder, *EVALUATION))["mean"],
+        "drawn": json.loads(_backstory("eval", folder, *EVALUATION, "--stochastic"))["mean"],
+        "likeliest": json.loads(_backstory("eval", folder, *EVALUATION))["mean"],
         "best": np.nanmax(block_means(returns, lengths, task.block, task.steps)),
         "seconds": last["seconds"],
         "curve": block_means(returns, lengths, task.steps // CURVE_POINTS, task.steps),
