@@ -1,7 +1,7 @@
 """How soon PPO and A2C learn small tasks: python benchmarks/learning.py [TASK]... [--out FILE].
 
 Every task runs on default settings, apart from those shown, with seeds 0, 1, ... and one thread.
-`make peers` installs MiniGrid and gymnasium-robotics.
+`make peers` installs gymnasium-robotics.
 """
 
 import argparse
@@ -15,7 +15,6 @@ import backstory
 
 POLE = {"env": "StatelessCartPole", "max_steps": 300_000}
 REPEAT = {"env": "RepeatAfterMe", "env_kwargs": {"repeat_delay": 2}, "max_steps": 300_000}
-MINIGRID = {"env": "minigrid:MiniGrid-MemoryS7-v0", "ignore_keys": ["mission"]}
 FETCH = {"env": "gymnasium_robotics:FetchReachDense-v4", "max_steps": 300_000}
 
 # The settings, the figure to reach and its mark, and the number of seeds.
@@ -39,12 +38,6 @@ TASKS = {
         "return_mean",
         90,
         3,
-    ),
-    "minigrid": (
-        backstory.PPO(**MINIGRID, entropy_coef=0.01, max_steps=500_000),
-        "return_mean",
-        0.85,
-        1,
     ),
     "fetch": (backstory.PPO(**FETCH), "success_rate", 0.9, 1),
 }

@@ -36,15 +36,15 @@ TASKS = dict(
             "StatelessPendulum",
             Task("StatelessPendulum", "stateless-pendulum", 200_000, -200, "-218", 10_000, True),
         ),
-        _popgym("PositionOnlyCartPoleHard", "control", 0.99, "1.000", compares_memories=True),
+        _popgym("PositionOnlyCartPoleHard", "control", 0.99, "1.000"),
         _popgym("RepeatPreviousEasy", "recall", 0.99, "1.000"),
         _popgym("RepeatPreviousMedium", "recall", 0.9, "0.789", compares_memories=True),
         _popgym("RepeatPreviousHard", "recall", 0, "-0.194"),
         _popgym("CountRecallEasy", "recall", 0.6, "0.509", compares_memories=True),
-        ("Hopper", Task("Hopper-v5", "mujoco", 1_000_000, 2400, "2,383 to 2,609", 30_000)),
+        ("Hopper", Task("Hopper-v5", "mujoco-hopper", 1_000_000, 2400, "2,383 to 2,609", 30_000)),
         (
             "HalfCheetah",
-            Task("HalfCheetah-v5", "mujoco", 1_000_000, 4000, "1,443 to 5,784", 30_000),
+            Task("HalfCheetah-v5", "mujoco-cheetah", 1_000_000, 4000, "1,443 to 5,784", 30_000),
         ),
         (
             "MemoryS7",
