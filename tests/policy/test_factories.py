@@ -56,3 +56,49 @@ def test_a_lazy_layer_that_its_factory_has_called_trains() -> None:
 def test_what_is_no_factory_is_refused(name: str, choice: Any, cause: str) -> None:
     with pytest.raises(InputError, match=cause):
         backstory.Trainer(settings(**{name: choice}), out=None)
+
+
+class Hooked(backstory.Memory):
+    """Neither a parametrised layer nor a hook's closure survives `deepcopy`."""
+
+    def __init__(self, input_size: int, parametrised: bool) -> None:
+        super().__init__()
+        self.lstm, self.output_size = nn.LSTM(input_size, 4), 4
+        self.gain = nn.Parameter(torch.ones(4))
+        self.lstm.register_forward_hook(lambda _, __, out: (out[0] * self.gain, out[1]))
+        if parametrised:
+            nn.utils.parametrizations.weight_norm(self.lstm, "weight_hh_l0")
+
+    def initial_state(self, n: int) -> tuple[Tensor, ...]:
+        return torch.zeros(n, 4), torch.zeros(n, 4)
+
+    def forward(self, x: Tensor, state: tuple[Tensor, ...]) -> tuple[Tensor, tuple[Tensor, ...]]:
+        y, after = self.lstm(x, tuple(part[None] for part in state))
+        return y, tuple(part[0] for part in after)
+
+
+REPLAY = {"env": "CartPole-v1", "num_envs": 2, "threads": 1, "seq_len": 4, "batch_sequences": 2}
+REPLAY |= {"warmup_steps": 60, "report_steps": 80, "replay_steps": 400}
+
+
+@pytest.mark.parametrize("parametrised", [False, True])
+@pytest.mark.parametrize("algo", [backstory.R2D2, backstory.ACER])
+def test_a_trailing_network_has_weights_of_its_own(algo, parametrised, tmp_path):
+    chosen = algo(memory=Hooked, memory_kwargs={"parametrised": parametrised}, **REPLAY)
+    with backstory.Trainer(chosen) as trainer:
+        assert trainer.step()["updates"] > 0
+        backstory.export(trainer.policy, tmp_path / "policy.onnx")
+        trailing = trainer._learner._followers[0].module.towers[0].memory
+        given = torch.ones(2, 1, trailing.lstm.input_size), trailing.initial_state(1)
+        before = trailing(*given)[0]
+        trainer.policy.network.towers[0].memory.gain.data *= 5
+        assert torch.equal(trailing(*given)[0], before)
+
+
+def test_a_layer_that_a_factory_shares_is_copied_for_the_target():
+    layer = nn.Linear(4, 4)
+    before = layer.weight.detach().clone()
+    with backstory.Trainer(backstory.R2D2(encoder=lambda _: layer, **REPLAY)) as trainer:
+        trainer.step()
+        assert not torch.equal(layer.weight, before)
+        assert layer not in trainer._learner._followers[0].module.modules()

@@ -29,7 +29,7 @@ TINY |= {"memory": "none", "compiled": False, "device": "cpu"}
 
 # The rest of the package needs these, so they have no underscore.
 POLICY_PARTS = {"observations", "actions", "history", "normalizer", "head", "network"}
-POLICY_PARTS |= {"carried_shapes", "features", "outputs", "decide"}
+POLICY_PARTS |= {"carried_shapes", "features", "outputs", "decide", "twin"}
 PRIVATE_ROUTES = {"/v1/weights", "/v1/fragments"}
 # What torch and pydantic give a class is theirs to promise.
 INHERITED = {*dir(torch.nn.Module()), *dir(pydantic.BaseModel)}

@@ -70,8 +70,10 @@ class AcerLearner(ReplayLearner):
         super().__init__(settings, policy, round_steps, exact_rounds)
         assert isinstance(policy.head, CategoricalAcerHead | GaussianAcerHead)
         self._head = policy.head
-        self._average_network = Follower(policy.network)
-        self._average_head: Follower[PolicyHead] = Follower(policy.head)
+        twin = policy.twin()
+        assert isinstance(twin.head, PolicyHead)
+        self._average_network = Follower(policy.network, twin.network)
+        self._average_head: Follower[PolicyHead] = Follower(policy.head, twin.head)
         self._followers = [self._average_network, self._average_head]
         self._means = Means("policy_loss", "value_loss", "entropy", "kl")
 

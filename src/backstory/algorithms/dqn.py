@@ -27,7 +27,7 @@ class DqnLearner(ReplayLearner):
         self._head, self._online, self._target = (
             policy.head,
             policy.network,
-            Follower(policy.network),
+            Follower(policy.network, policy.twin().network),
         )
         self._followers = [self._target]
         self._means = Means("value_loss", "q_mean")

@@ -1,6 +1,5 @@
 """The cycle that DQN, R2D2 and ACER share: new steps into the replay, then updates from it."""
 
-import copy
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping
@@ -56,8 +55,8 @@ def replay_layout(settings: OffPolicy, policy: Policy) -> Layout:
 class Follower(Generic[Module]):
     """A copy of a module that trails it: a target network, or an average policy."""
 
-    def __init__(self, leader: Module) -> None:
-        self.module = copy.deepcopy(leader).requires_grad_(False)
+    def __init__(self, leader: Module, twin: Module) -> None:
+        self.module = twin.requires_grad_(False)
         self._leader = leader
         self._parameters = [*self.module.parameters()], [*leader.parameters()]
 

@@ -1,5 +1,6 @@
 """`Policy`: everything between a raw observation and an action."""
 
+from copy import deepcopy
 from functools import cached_property
 from typing import Any
 
@@ -81,6 +82,20 @@ class Policy(torch.nn.Module):
         `reward` is what the previous action earned; only a `prev_reward` policy needs it.
         """
         return predict(self, observation, state, episode_start, deterministic, reward)
+
+    def twin(self) -> "Policy":
+        """An equal policy that shares no weights with this one.
+
+        It is built anew: `deepcopy` refuses a parametrised layer, and leaves a hook's closure
+        pointing at the original.
+        """
+        twin = Policy(self.settings, self.observation_space, self.action_space)
+        ours = {id(tensor) for tensor in (*self.parameters(), *self.buffers())}
+        if any(id(tensor) in ours for tensor in (*twin.parameters(), *twin.buffers())):
+            # A factory hands out the same layer every time, such as a pretrained one.
+            twin = deepcopy(twin, {id(self.settings): self.settings})
+        twin.load_state_dict(self.state_dict())
+        return twin.to(self.network.device)
 
     @cached_property
     def carried_shapes(self) -> list[tuple[int, ...]]:

@@ -1,6 +1,5 @@
 """`export`: converts a policy, verifies the result, and only then writes it."""
 
-from copy import deepcopy
 from pathlib import Path
 
 import numpy as np
@@ -43,12 +42,12 @@ def _verified(policy: Policy) -> bytes:
     failures: list[Exception] = []
     for exporter in EXPORTERS:
         try:
-            step = Step(_copy(policy).cpu())
+            step = Step(policy.twin().eval().cpu())
             example = step.blank(_EXAMPLE_BATCH)
             example |= sample_observations(policy, _EXAMPLE_BATCH, np.random.default_rng(0))
             example["episode_start"][:] = True
             data = convert(step, example, exporter)
-            verify(data, step, _copy(policy))
+            verify(data, step, policy.twin().eval())
         except InputError:
             raise
         except Exception as error:
@@ -60,8 +59,3 @@ def _verified(policy: Policy) -> bytes:
         f"the policy cannot be exported: {cause.removesuffix('.')}. Nothing was written. "
         "`backstory check` finds most faults of a custom memory or encoder."
     ) from ExceptionGroup("what each of torch's exporters ran into", failures)
-
-
-def _copy(policy: Policy) -> Policy:
-    """A copy to probe. It shares the settings, which may hold live envs."""
-    return deepcopy(policy, {id(policy.settings): policy.settings}).eval()
