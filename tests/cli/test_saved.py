@@ -8,6 +8,7 @@ import pytest
 from backstory import DQN, PPO, BackstoryError
 from backstory.cli.flags import settings_from
 from backstory.settings import ALGORITHMS, from_mapping
+from backstory.settings.sources import gather, presets
 
 CHOSEN = {"env": "CartPole-v1", "memory": "gru", "seed": 3, "max_steps": 500}
 
@@ -61,3 +62,16 @@ def test_a_flag_or_a_written_file_that_does_not_apply_is_still_refused(reuse, tm
     (file := tmp_path / "mine.json").write_text('{"algo": "ppo", "epochs": 2}')
     with pytest.raises(BackstoryError, match="epochs does not apply to DQN"):
         settings_from(str(file), {"algo": "dqn"})
+
+
+@pytest.mark.parametrize("algo", ALGORITHMS)
+@pytest.mark.parametrize("preset", presets())
+def test_a_preset_goes_with_any_algorithm(preset, algo, capsys):
+    settings, told = settings_from(preset, {"algo": algo}).to_dict(), capsys.readouterr().err
+    for name, value in gather(preset, {}).items():
+        assert settings.get(name) == value or f"{name} = " in told
+
+
+def test_a_flag_that_does_not_apply_is_refused_beside_a_preset():
+    with pytest.raises(BackstoryError, match="epochs does not apply to R2D2"):
+        settings_from("stateless-pendulum", {"algo": "r2d2", "epochs": "3"})

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Annotated, Any, TypedDict, Union, get_args, ge
 from cyclopts import Group, Parameter
 from pydantic.fields import FieldInfo
 
-from backstory.cli.saved import read_saved, reuse
+from backstory.cli.saved import adapt, read_saved, reuse
 from backstory.cli.terminal import tell
 from backstory.settings import ALGORITHMS, Settings, from_mapping
 from backstory.settings.base import SYNONYMS
@@ -123,6 +123,8 @@ def settings_from(source: str | None, flags: Mapping[str, Any]) -> Settings:
     saved = None if source is None or not flags else read_saved(source)
     if saved is not None:
         return reuse(saved, gather(None, flags), tell)
+    if source is not None and source.lower() in presets():
+        return adapt(gather(source, {}), gather(None, flags), tell)
     return from_mapping(gather(source, flags, tell))
 
 

@@ -1,6 +1,6 @@
-"""A run's `settings.json` as the start of another run.
+"""Settings that the user did not write, a run's or a preset's, as the start of another run.
 
-That file lists every setting, so it does not tell what was chosen from what was a default.
+A run's `settings.json` lists every setting, so it does not tell a choice from a default.
 """
 
 import json
@@ -39,15 +39,29 @@ def reuse(
     idle = {"memory_kwargs"} if "memory" in switched else set()
     if "memory" in switched and _word(changes["memory"]) not in MEMORIES:
         idle |= {"memory_size", "memory_layers"}  # They would be passed to a class as keywords.
-    if "algo" in switched and (kind := ALGORITHMS.get(_word(changes["algo"]))):
-        idle |= kept.keys() - kind.model_fields.keys()
     settings = _without_idle(kept, changes, idle)
     if switched:
         names = " and ".join(switched)
         tell(f"With another {names}, saved settings that were at their defaults take its defaults.")
-    if left := [f"{name} = {json.dumps(kept[name], default=str)}" for name in kept if name in idle]:
-        tell(f"These saved settings no longer apply, and are left out: {', '.join(left)}")
+    if left := _listed(kept, idle):
+        tell(f"These saved settings no longer apply, and are left out: {left}")
     return settings
+
+
+def adapt(
+    preset: Mapping[str, Any], changes: Mapping[str, Any], tell: Callable[[str], None]
+) -> Settings:
+    """A preset with `changes`, less what no longer applies."""
+    kept = {name: value for name, value in preset.items() if name not in changes}
+    idle: set[str] = set()
+    settings = _without_idle(kept, changes, idle)
+    if left := _listed(kept, idle):
+        tell(f"These settings of the preset no longer apply, and are left out: {left}")
+    return settings
+
+
+def _listed(values: Mapping[str, Any], names: set[str]) -> str:
+    return ", ".join(f"{n} = {json.dumps(v, default=str)}" for n, v in values.items() if n in names)
 
 
 def _word(value: Any) -> str:
@@ -76,6 +90,8 @@ def _chosen(saved: Mapping[str, Any]) -> dict[str, Any]:
 
 def _without_idle(kept: Mapping[str, Any], changes: Mapping[str, Any], idle: set[str]) -> Settings:
     """`idle` gains each kept setting that the changes leave without an effect."""
+    if kind := ALGORITHMS.get(_word(changes.get("algo"))):
+        idle |= kept.keys() - kind.model_fields.keys() - {"algo"}
     while True:
         values = {name: value for name, value in kept.items() if name not in idle}
         try:
