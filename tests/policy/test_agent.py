@@ -148,3 +148,18 @@ def test_the_seed_alone_fixes_the_weights():
     assert torch.equal(torch.get_rng_state(), before)
     assert all(torch.equal(first[name], again[name]) for name in first)
     assert not all(torch.equal(first[name], other[name]) for name in first)
+
+
+@pytest.mark.parametrize(
+    ("slip", "message"),
+    [
+        (lambda policy: policy.agent(n=2.5), "whole number"),
+        (lambda policy: policy.agent(seed="x"), "whole number"),
+        (lambda policy: policy.agent(n=2).reset([0, 5]), "not their indices"),
+        (lambda policy: policy.agent().act((MASKED.sample(), {})), "needs a dict.*not a tuple"),
+        (lambda policy: policy.predict(MASKED.sample(), 3), "what predict returned"),
+    ],
+)
+def test_slips_are_named(slip, message):
+    with pytest.raises(InputError, match=message):
+        slip(make_policy(MASKED, spaces.Discrete(3)))

@@ -7,7 +7,7 @@ from core_toys import RAW, Watched, box, make_policy, noise, pixels, script, wei
 from gymnasium import spaces
 from gymnasium.vector.utils import batch_space
 
-from backstory.errors import InputError
+from backstory.errors import BackstoryWarning, InputError
 from backstory.policy.statistics import Moments
 
 EVERYTHING = spaces.Dict(
@@ -218,3 +218,8 @@ def test_critic_keys_reach_the_value_and_never_the_action(critic, secret, compil
 def test_an_empty_part_of_an_observation_is_harmless():
     with Watched(noise(spaces.Dict(nothing=box(0), something=box(2))), shaken=True) as trainer:
         assert trainer.step()["actor_learner_gap"] < 1e-5
+
+
+def test_the_highest_code_given_as_their_number_is_noticed():
+    with pytest.warns(BackstoryWarning, match="goes up to 5. For all of them, set it to 6"):
+        make_policy(pixels(2, 2, high=5), image_codes=5)

@@ -141,6 +141,18 @@ def test_a_client_imports_nothing_that_the_server_names(tmp_path, memory):
         connect(server, "local").start_episode()
 
 
+def test_objects_among_the_memorys_keywords_are_given_to_the_client(tmp_path):
+    def memory(input_size, kind):
+        return kind(input_size)
+
+    model = {"memory": memory, "memory_kwargs": {"kind": Counting}}
+    with on_a_thread(PPO(**BASE, **model), tmp_path) as server:
+        with pytest.raises(BackstoryError, match="pass memory_kwargs again"):
+            connect(server, "local", memory=memory).start_episode()
+        play(connect(server, "local", **model), 3)
+        assert server.status()["received_steps"] == 3
+
+
 @MODES
 def test_dqn_learns_from_logged_actions(tmp_path, inference):
     with on_a_thread(DQN(**BASE, prev_action=True), tmp_path) as server:

@@ -92,6 +92,7 @@ def test_a_finished_run_behind_tls_and_a_token(tmp_path):
     command += "-addext subjectAltName=IP:127.0.0.1 -keyout key.pem -out cert.pem"
     subprocess.run(command.split(), cwd=tmp_path, check=True, capture_output=True)
     flags = ["--policy", "pole.ckpt", "--tls-cert", "cert.pem", "--tls-key", "key.pem"]
+    flags += ["--threads", 1]
     agent = trainer.policy.agent()
     alone = [agent.act(seen(step), reward=1) for step in range(30)]
     assert 0 < np.mean(alone) < 1

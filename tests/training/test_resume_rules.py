@@ -3,6 +3,8 @@
 import shutil
 import sys
 import warnings
+from collections import defaultdict, namedtuple
+from http import HTTPStatus
 
 import gymnasium as gym
 import pytest
@@ -242,3 +244,38 @@ def test_a_builtin_env_needs_no_trust_but_a_cluster_does(tmp_path):
     with pytest.raises(InputError, match=r"names ray_address.*trust=True"):
         backstory.training.loading.open_for_resume(tmp_path / "theirs.ckpt", None, {}, False)
     assert resume(tmp_path / "theirs.ckpt", num_workers=0).settings.ray_address is None
+
+
+def walk_given(**keywords):
+    """Pays in a way that tells what it was given."""
+    return gym.wrappers.TransformReward(Walk(), lambda _: float(keywords["goal"] == [(2, (3,))]))
+
+
+def test_tuples_among_keywords_come_back_as_tuples(tmp_path):
+    given = {"goal": [(2, (3,))], "sizes": {"a": (), "b": [1]}}
+    train(small(env=walk_given, env_kwargs=given, max_steps=32), tmp_path / "run")
+    assert backstory.load(tmp_path / "run").settings.env_kwargs == given
+    with backstory.Trainer.resume(tmp_path / "run", env=walk_given, max_steps=96) as trainer:
+        report = trainer.run()
+    assert report["return_mean"] == report["length_mean"]
+
+
+@pytest.mark.parametrize(
+    "goal", [HTTPStatus.OK, namedtuple("Cell", "x y")(1, 2), defaultdict(int), ({1: 2},)]
+)
+def test_a_keyword_that_json_would_change_is_asked_for_again(tmp_path, goal):
+    train(small(env=walk_given, env_kwargs={"goal": goal}, max_steps=32), tmp_path / "run")
+    with pytest.raises(InputError, match="pass env_kwargs again"):
+        backstory.Trainer.resume(tmp_path / "run", env=walk_given)
+
+
+def test_what_is_no_path_is_refused():
+    with pytest.raises(InputError, match="given by its path"):
+        backstory.load(None)
+
+
+@pytest.mark.parametrize("name", ["env_kwargs", "memory_kwargs"])
+def test_a_saved_description_never_stands_in_for_its_object(name):
+    saved = backstory.PPO(env="CartPole-v1", memory="lru", **{name: {"a": [({1},)]}}).to_dict()
+    with pytest.raises(InputError, match=f"builtins.set.*pass {name} again"):
+        backstory.Trainer(backstory.PPO(**saved))

@@ -28,7 +28,7 @@ from backstory.settings.values import Positive, Size, read_value
 
 # A full queue and a client's own fragment come to about four versions.
 _USUAL_MAX_LAG_VERSIONS = 10
-_FOR_A_POLICY = ("memory", "encoder", "memory_kwargs")
+_FOR_A_POLICY = ("memory", "encoder", "memory_kwargs", "threads")
 
 
 def _limit(name: str, metavar: str, text: str) -> Any:
@@ -98,7 +98,12 @@ def serve(
             tell(f"Listening on {address.url(listening)}")
 
         if policy is not None:
-            loaded = backstory.load(policy, trust=trust, **flags)
+            objects = {name: value for name, value in flags.items() if name != "threads"}
+            loaded = backstory.load(policy, trust=trust, **objects)
+            if "threads" in flags:
+                import torch
+
+                torch.set_num_threads(read_value("--threads", flags["threads"], Size))
             serve_policy(loaded, address, listening, limits, ready)
             return
         display = Display()

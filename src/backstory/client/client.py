@@ -3,7 +3,7 @@
 import math
 import time
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar
 
 import numpy as np
@@ -33,6 +33,7 @@ class Client:
         retries: further attempts after a lost reply, a timeout or a full queue.
         ca_file: a certificate to trust, for an https url.
         memory, encoder: for local inference, the server's own classes if its model has any.
+        memory_kwargs: likewise, if the server's hold Python objects.
     """
 
     def __init__(
@@ -45,6 +46,7 @@ class Client:
         retries: int = 8,
         ca_file: str | None = None,
         memory: Any = None,
+        memory_kwargs: Mapping[str, Any] | None = None,
         encoder: Any = None,
     ) -> None:
         if inference not in ("remote", "local"):
@@ -52,7 +54,7 @@ class Client:
         self._is_local = inference == "local"
         if self._is_local:
             import_extra("msgpack", "serve")
-        given = {"memory": memory, "encoder": encoder}
+        given = {"memory": memory, "memory_kwargs": memory_kwargs, "encoder": encoder}
         self._objects = {name: value for name, value in given.items() if value is not None}
         timeout = read_value("timeout_seconds", timeout_seconds, Positive)
         retries = read_value("retries", retries, Count)

@@ -1,6 +1,6 @@
 """Observations as flat, named columns, whatever the nesting of their space."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -95,6 +95,8 @@ class ObservationSpec:
                 array = _cast(given, leaf.dtype)
             except (KeyError, IndexError, TypeError, ValueError, OverflowError) as error:
                 cause = "is missing" if isinstance(error, LookupError) else f"is unusable ({error})"
+                if isinstance(self.space, spaces.Dict) and not isinstance(observation, Mapping):
+                    cause = f"needs a dict to be read from, not a {type(observation).__name__}"
                 raise InputError(f"{leaf.name} {cause}; its space is {leaf.space}") from None
             wanted = leaf.shape if count is None else (count, *leaf.shape)
             if array.shape != wanted:

@@ -12,7 +12,7 @@ from gymnasium.envs.registration import EnvSpec
 
 from backstory.envs.registry import TIME_LIMITS, builtin_name, entry_point
 from backstory.errors import InputError
-from backstory.settings.references import describe, import_user_module, resolve
+from backstory.settings.references import describe, import_user_module, refuse_descriptions, resolve
 
 
 def cause_of(error: BaseException) -> str:
@@ -65,6 +65,7 @@ def find_recipe(env: Any, env_kwargs: Mapping[str, Any]) -> Recipe:
     if env is None:
         names = ", ".join(TIME_LIMITS)
         raise InputError(f"env is not set: give a Gymnasium id, a function, or one of {names}")
+    refuse_descriptions(env_kwargs, "env_kwargs")
     name = repr(env) if isinstance(env, str) else describe(env)
     found = _look_up(env) if isinstance(env, str) else env
     if isinstance(found, EnvSpec):

@@ -1,6 +1,8 @@
 """Using a policy: `Agent` keeps the memory for the caller, and `predict` hands it over."""
 
 import secrets
+from collections.abc import Iterable
+from numbers import Integral
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -77,6 +79,14 @@ def _per_episode(values: Any, count: int, dtype: type, name: str) -> Array:
         raise InputError(f"{name} should hold one value for each of {count} episodes") from None
 
 
+def _flags(values: Any, count: int, name: str) -> Array:
+    numbers = _per_episode(values, count, np.float64, name)
+    flags = numbers.astype(bool)
+    if np.count_nonzero(numbers != flags):
+        raise InputError(f"{name} should hold true or false for each episode, not their indices")
+    return flags
+
+
 def _draw(seed: int, count: int, step: int) -> Draw:
     index = np.arange(count)
     return Draw(seed, index, np.full(count, step), index, None)
@@ -92,8 +102,10 @@ class Agent:
     def __init__(
         self, policy: "Policy", deterministic: bool, n: int | None, seed: int | None
     ) -> None:
-        if n is not None and n < 1:
-            raise InputError(f"n = {n} should be at least 1")
+        if n is not None and not (isinstance(n, Integral) and n >= 1):
+            raise InputError(f"n = {n!r} should be at least 1, and a whole number")
+        if seed is not None and not isinstance(seed, Integral):
+            raise InputError(f"seed = {seed!r} should be a whole number")
         self._policy, self._deterministic, self._n = policy, deterministic, n
         self._seed = secrets.randbits(63) if seed is None else int(seed) % 2**63
         self._steps = 0
@@ -108,7 +120,7 @@ class Agent:
             self._carried = self._fresh = None
             self._policy.network.forget_packed_weights()
         else:
-            fresh = _per_episode(mask, self._n or 1, bool, "the mask")
+            fresh = _flags(mask, self._n or 1, "the mask")
             self._fresh = fresh.copy() if self._fresh is None else fresh | self._fresh
 
     def act(self, observation: Any, reward: Any = None) -> Any:
@@ -157,12 +169,12 @@ def predict(
     columns = policy.observations.columns(observation, batch)
     if state is None:
         policy.network.forget_packed_weights()
+    elif not isinstance(state, Iterable):
+        raise InputError(f"state should be None or what predict returned, not {state!r:.80}")
     else:
         state = tuple(map(np.ascontiguousarray, state))
         _check_state(policy, state, count)
-    fresh = (
-        None if episode_start is None else _per_episode(episode_start, count, bool, "episode_start")
-    )
+    fresh = None if episode_start is None else _flags(episode_start, count, "episode_start")
     draw = None if deterministic else _draw(int(torch.randint(2**62, ())), count, 0)
     choice, state = advance(policy, columns, reward, state, fresh, draw)
     actions = policy.actions.to_env(choice["action"])

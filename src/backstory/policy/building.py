@@ -22,7 +22,7 @@ from backstory.policy.network import SUMMARY, Network, Tower
 from backstory.policy.normalizer import Normalizer
 from backstory.policy.q_head import Exploration, QHead
 from backstory.settings import ACER, DQN, OnPolicy, Settings
-from backstory.settings.references import resolve
+from backstory.settings.references import refuse_descriptions, resolve
 
 
 def build_head(settings: Settings, actions: ActionSpec) -> Head:
@@ -86,6 +86,7 @@ def _refuse_lazy_layers(module: nn.Module, setting: str) -> None:
 def build_memory(settings: Settings, input_size: int) -> Memory:
     """The memory that `memory` names."""
     choice, keywords = settings.memory, settings.memory_kwargs
+    refuse_descriptions(keywords, "memory_kwargs")
     size, layers = settings.memory_size or 0, settings.memory_layers or 0
     if choice == "none":
         return Stateless(input_size, [size] * layers, settings.activation)

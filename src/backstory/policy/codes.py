@@ -14,7 +14,7 @@ from torch import Tensor
 
 from backstory.data.observations import Leaf
 from backstory.data.types import Columns
-from backstory.errors import InputError
+from backstory.errors import InputError, warn
 
 MAX_INPUTS = 2**16
 
@@ -59,6 +59,12 @@ def _spelled_out(image: Leaf, count: int) -> Leaf:
         raise InputError(
             f"image_codes is for small grids: {count:,} codes for each value of {image.name} "
             f"{image.shape} make {width:,} inputs, past the limit of {MAX_INPUTS:,}"
+        )
+    # A bound of 255 is the dtype's, and says nothing about the codes.
+    if isinstance(image.space, spaces.Box) and count <= (last := image.space.high.max()) < 255:
+        warn(
+            f"image_codes = {count} spells out the codes 0 to {count - 1}, but {image.name} goes "
+            f"up to {last:g}. For all of them, set it to {last + 1:g}."
         )
     space, dtype = spaces.Box(0, 1, (width,)), np.dtype(np.float32)
     return Leaf(f"codes of {image.name}", image.path, space, "vector", (width,), dtype)

@@ -49,4 +49,5 @@ def _step(
 
 def shortcut_for(memory: torch.nn.Module) -> Context:
     """Makes the context in which `memory` should take a single step."""
-    return _Cells if any(isinstance(m, torch.nn.LSTM) for m in memory.modules()) else nullcontext
+    layers = (m for m in memory.modules() if isinstance(m, torch.nn.LSTM) and not m.proj_size)
+    return _Cells if any(layers) else nullcontext

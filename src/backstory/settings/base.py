@@ -10,7 +10,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 from pydantic.fields import FieldInfo
 
 from backstory.errors import InputError
-from backstory.settings.references import describe
+from backstory.settings.plain import plain
 from backstory.settings.spaces import SpaceChoice
 from backstory.settings.values import (
     MEMORIES,
@@ -183,7 +183,8 @@ class Settings(BaseModel):
         for name in ("seq_stride", "clip_reward"):
             if getattr(self.replace(**{name: None}), name) == data[name]:
                 data[name] = None
-        return dict(json.loads(json.dumps(_plain(data))))
+        data = {name: [*v] if isinstance(v, tuple) else v for name, v in data.items()}
+        return dict(json.loads(json.dumps(plain(data))))
 
     def model_copy(self, *, update: Mapping[str, Any] | None = None, deep: bool = False) -> Self:
         """`replace`, under pydantic's name, whose own method would not validate."""
@@ -278,17 +279,3 @@ SYNONYMS = {
     "learning_starts": "warmup_steps",
     "algorithm": "algo",
 }
-
-
-def _plain(value: Any) -> Any:
-    if isinstance(value, dict) and all(isinstance(key, str) for key in value):
-        return {key: _plain(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
-    if value is None or isinstance(value, str | int | float):
-        return value
-    return (
-        value.item()
-        if getattr(value, "shape", None) == () and hasattr(value, "item")
-        else describe(value)
-    )

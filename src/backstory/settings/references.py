@@ -2,6 +2,7 @@
 
 import os
 import sys
+from collections.abc import Mapping
 from functools import reduce
 from importlib import import_module
 from types import ModuleType
@@ -40,3 +41,17 @@ def describe(value: Any) -> str:
 def is_description(value: Any) -> bool:
     """Whether a saved value only describes a Python object, which must be given again."""
     return isinstance(value, str) and value.startswith("<python ")
+
+
+def holds_description(value: Any) -> bool:
+    """Whether a description lies anywhere in a saved value."""
+    if isinstance(value, dict | list | tuple):
+        return any(map(holds_description, value.values() if isinstance(value, dict) else value))
+    return is_description(value)
+
+
+def refuse_descriptions(keywords: Mapping[str, Any], setting: str) -> None:
+    """A user's code must not get an object's description in place of the object."""
+    for name, value in keywords.items():
+        if holds_description(value):
+            raise InputError(f"the run was given {name} = {value}; pass {setting} again")

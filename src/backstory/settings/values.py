@@ -16,6 +16,7 @@ from pydantic import BeforeValidator, Field, TypeAdapter, ValidationError
 
 from backstory.errors import InputError
 from backstory.settings.files import parse_json
+from backstory.settings.plain import with_tuples
 
 _NUMBER = re.compile(r"[+-]?(\d+(_\d+)*\.?\d*|\.\d+)([eE][+-]?\d{1,3})?", re.ASCII)
 _GROUPED = re.compile(r"(?<![\d.])0\d")
@@ -96,7 +97,7 @@ def _keywords(value: Any) -> dict[str, Any]:
             raise ValueError(f'should be a JSON object, such as {{"size": 3}} ({error})') from None
     if not isinstance(value, Mapping) or not all(isinstance(key, str) for key in value):
         raise ValueError("should map names to values")
-    return dict(value)
+    return {name: with_tuples(item) for name, item in value.items()}
 
 
 def is_reference(value: Any) -> bool:

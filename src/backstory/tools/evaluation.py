@@ -17,7 +17,7 @@ from backstory.envs.ready import is_vector_env
 from backstory.envs.registry import builtin_name
 from backstory.errors import InputError
 from backstory.policy.policy import Policy
-from backstory.settings.references import describe, is_description
+from backstory.settings.references import describe
 from backstory.settings.values import Count, Keywords, Size, Switch, read_value
 from backstory.tools.video import env_that_renders, filming, require_video_path
 
@@ -78,9 +78,6 @@ def _is_own(policy: Policy, env: Any) -> bool:
 def _keywords(policy: Policy, env: Any, given: Mapping[str, Any] | None) -> dict[str, Any]:
     if given is None:
         given = policy.settings.env_kwargs if _is_own(policy, env) else {}
-    for name, value in given.items() if isinstance(given, Mapping) else ():
-        if is_description(value):
-            raise InputError(f"the run's env was given {name} = {value}; pass env_kwargs again")
     if given and (_is_single_env(env) or is_vector_env(env)):
         raise InputError("env_kwargs has no effect here: it needs an env that Backstory builds")
     return dict(read_value("env_kwargs", given, Keywords))

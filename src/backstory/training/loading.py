@@ -15,7 +15,7 @@ from backstory.policy.devices import choose_device, to_host
 from backstory.policy.policy import Policy
 from backstory.settings import Settings, from_mapping
 from backstory.settings.base import MODEL, SEQUENCES
-from backstory.settings.references import is_description
+from backstory.settings.references import holds_description
 from backstory.settings.values import is_reference
 from backstory.training.run_folder import open_checkpoint
 from backstory.training.schedule import Schedule
@@ -93,7 +93,7 @@ def saved_settings(
     for name in needed:
         if name in changes:
             continue
-        if _holds_description(saved[name]):
+        if holds_description(saved[name]):
             raise InputError(f"the run was given {name} = {saved[name]}; pass {name} again")
         imports = is_reference(saved[name]) and not (name == "env" and builtin_name(saved[name]))
         if imports and not trust:
@@ -118,18 +118,12 @@ def _changed(saved: Tree, changes: Mapping[str, Any]) -> Settings:
     return _changed({key: value for key, value in saved.items() if key != name}, changes)
 
 
-def _holds_description(value: Any) -> bool:
-    if isinstance(value, dict | list):
-        return any(map(_holds_description, value.values() if isinstance(value, dict) else value))
-    return is_description(value)
-
-
 def _refuse_changes(saved: Tree, changes: Mapping[str, Any]) -> None:
     # Code cannot be compared by its name. The shapes of its weights will be.
     code = {
         name: changes[name]
         for name in MODEL_OBJECTS
-        if name in changes and (_holds_description(saved[name]) or is_reference(saved[name]))
+        if name in changes and (holds_description(saved[name]) or is_reference(saved[name]))
     }
     fields = type(from_mapping({**saved, **code})).model_fields
     for name, value in changes.items():
@@ -138,12 +132,13 @@ def _refuse_changes(saved: Tree, changes: Mapping[str, Any]) -> None:
         if name in {*_FREE, *code} or name not in saved or not (grouped or name in _ALSO_FIXED):
             continue
         try:
-            same = from_mapping({**saved, **code, name: value}).to_dict()[name] == saved[name]
+            wanted = from_mapping({**saved, **code, name: value}).to_dict()[name]
+            same = wanted == saved[name]
         except InputError:
-            same = False
+            wanted, same = value, False
         if not same:
             raise InputError(
-                f"the run has {name} = {saved[name]!r}, which cannot change to {value!r}: "
+                f"the run has {name} = {saved[name]!r}, which cannot change to {wanted!r}: "
                 "what the checkpoint holds depends on it"
             )
 

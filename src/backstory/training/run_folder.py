@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import re
 import shutil
 import time
@@ -172,6 +173,8 @@ def open_checkpoint(
 
     Also returns the run folder that the checkpoint belongs to, or None for a bare file.
     """
+    if not isinstance(path, str | os.PathLike):
+        raise InputError(f"a run folder or checkpoint is given by its path, not by {path!r:.80}")
     path = Path(path).expanduser()
     if not path.is_dir():
         return read_checkpoint(path, only), _folder_of(path)
