@@ -29,7 +29,7 @@ def write(folder):
     SUMMARY.write_text("{\n" + ",\n".join(lines) + "\n}\n")
     PAGE.write_text(with_tables(PAGE.read_text(), results))
     _draw(results, TASKS, 3, _preset_and_defaults).savefig(ROOT / "docs/results.png", dpi=90)
-    _draw(results, COMPARED, 2, _memories).savefig(ROOT / "docs/memories.png", dpi=90)
+    _draw(results, COMPARED, 3, _memories, (10, 3.3)).savefig(ROOT / "docs/memories.png", dpi=90)
     headline = _draw(results, ["RepeatPreviousMedium"], 1, _memories, (6.5, 3))
     headline.savefig(ROOT / "docs/recall.png", dpi=100)
 
