@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import onnxruntime
 import pytest
 import torch
 from torch import Tensor, nn
@@ -102,3 +103,21 @@ def test_a_layer_that_a_factory_shares_is_copied_for_the_target():
         trainer.step()
         assert not torch.equal(layer.weight, before)
         assert layer not in trainer._learner._followers[0].module.modules()
+
+
+def test_export_writes_what_the_policy_holds_beside_its_weights(tmp_path):
+    class Scaled(nn.Linear):
+        scale = 1.0
+
+        def forward(self, x):
+            return super().forward(x) * self.scale
+
+    model = {"encoder": lambda _: Scaled(4, 4), "memory": "none", "head_layers": []}
+    with backstory.Trainer(settings(**model)) as trainer:
+        policy = trainer.policy
+    next(part for part in policy.modules() if isinstance(part, Scaled)).scale = -1.0
+    backstory.export(policy, tmp_path / "policy.onnx")
+    seen = torch.randn(20, 4, generator=torch.Generator().manual_seed(0)).numpy()
+    feed = {"obs": seen, "reward": seen[:, 0], "episode_start": seen[:, 0] < 99}
+    (actions,) = onnxruntime.InferenceSession(tmp_path / "policy.onnx").run(["action"], feed)
+    assert actions.tolist() == policy.agent(n=20).act(seen).tolist()

@@ -1,5 +1,6 @@
 """`export`: converts a policy, verifies the result, and only then writes it."""
 
+from copy import deepcopy
 from pathlib import Path
 
 import numpy as np
@@ -42,12 +43,12 @@ def _verified(policy: Policy) -> bytes:
     failures: list[Exception] = []
     for exporter in EXPORTERS:
         try:
-            step = Step(policy.twin().eval().cpu())
+            step = Step(_copy(policy).cpu())
             example = step.blank(_EXAMPLE_BATCH)
             example |= sample_observations(policy, _EXAMPLE_BATCH, np.random.default_rng(0))
             example["episode_start"][:] = True
             data = convert(step, example, exporter)
-            verify(data, step, policy.twin().eval())
+            verify(data, step, _copy(policy))
         except InputError:
             raise
         except Exception as error:
@@ -59,3 +60,14 @@ def _verified(policy: Policy) -> bytes:
         f"the policy cannot be exported: {cause.removesuffix('.')}. Nothing was written. "
         "`backstory check` finds most faults of a custom memory or encoder."
     ) from ExceptionGroup("what each of torch's exporters ran into", failures)
+
+
+def _copy(policy: Policy) -> Policy:
+    """A copy to probe. It shares the settings, which may hold live envs.
+
+    `deepcopy` keeps what a model holds beside its weights, but refuses a parametrised layer.
+    """
+    try:
+        return deepcopy(policy, {id(policy.settings): policy.settings}).eval()
+    except RuntimeError:
+        return policy.twin().eval()
