@@ -12,6 +12,7 @@ from typing import Any
 
 from backstory.errors import InputError
 from backstory.settings import ALGORITHMS, Settings, from_mapping
+from backstory.settings.catalogue import without_idle
 from backstory.settings.files import read_settings_file
 from backstory.settings.references import is_description
 from backstory.settings.values import MEMORIES
@@ -39,7 +40,7 @@ def reuse(
     idle = {"memory_kwargs"} if "memory" in switched else set()
     if "memory" in switched and _word(changes["memory"]) not in MEMORIES:
         idle |= {"memory_size", "memory_layers"}  # They would be passed to a class as keywords.
-    settings = _without_idle(kept, changes, idle)
+    settings = without_idle(kept, changes, idle)
     if switched:
         names = " and ".join(switched)
         tell(f"With another {names}, saved settings that were at their defaults take its defaults.")
@@ -54,7 +55,7 @@ def adapt(
     """A preset with `changes`, less what no longer applies."""
     kept = {name: value for name, value in preset.items() if name not in changes}
     idle: set[str] = set()
-    settings = _without_idle(kept, changes, idle)
+    settings = without_idle(kept, changes, idle)
     if left := _listed(kept, idle):
         tell(f"These settings of the preset no longer apply, and are left out: {left}")
     return settings
@@ -86,18 +87,3 @@ def _chosen(saved: Mapping[str, Any]) -> dict[str, Any]:
             if dict(from_mapping(others)) == whole:
                 kept = others
     return {name: saved[name] for name in kept}
-
-
-def _without_idle(kept: Mapping[str, Any], changes: Mapping[str, Any], idle: set[str]) -> Settings:
-    """`idle` gains each kept setting that the changes leave without an effect."""
-    if kind := ALGORITHMS.get(_word(changes.get("algo"))):
-        idle |= kept.keys() - kind.model_fields.keys() - {"algo"}
-    while True:
-        values = {name: value for name, value in kept.items() if name not in idle}
-        try:
-            return from_mapping({**values, **changes})
-        except InputError as error:
-            name, has_no_effect, _ = str(error).partition(" has no effect here")
-            if not has_no_effect or name not in values:
-                raise
-            idle.add(name)

@@ -121,7 +121,7 @@ class Agent:
             self._policy.network.forget_packed_weights()
         else:
             fresh = _flags(mask, self._n or 1, "the mask")
-            self._fresh = fresh.copy() if self._fresh is None else fresh | self._fresh
+            self._fresh = fresh if self._fresh is None else fresh | self._fresh
 
     def act(self, observation: Any, reward: Any = None) -> Any:
         """The action for a raw observation. `reward` is what the previous action earned."""

@@ -6,7 +6,7 @@ from typing import Any
 from backstory.errors import InputError
 from backstory.settings.base import ALGORITHMS, Settings
 
-__all__ = ["ALGORITHMS", "from_mapping"]
+__all__ = ["ALGORITHMS", "from_mapping", "without_idle"]
 
 
 def from_mapping(values: Mapping[str, Any]) -> Settings:
@@ -16,3 +16,22 @@ def from_mapping(values: Mapping[str, Any]) -> Settings:
     if chosen is None:
         raise InputError(f"algo = {str(algo)[:80]!r} should be one of {', '.join(ALGORITHMS)}")
     return chosen(**values)
+
+
+def without_idle(kept: Mapping[str, Any], changes: Mapping[str, Any], idle: set[str]) -> Settings:
+    """`kept` with `changes`, less the names in `idle`.
+
+    `idle` gains each kept setting that the changes leave without an effect, as `lr_end` with a
+    constant lr, or `epochs` with DQN.
+    """
+    if kind := ALGORITHMS.get(str(changes.get("algo")).strip().lower()):
+        idle |= kept.keys() - kind.model_fields.keys() - {"algo"}
+    while True:
+        values = {name: value for name, value in kept.items() if name not in idle}
+        try:
+            return from_mapping({**values, **changes})
+        except InputError as error:
+            name, has_no_effect, _ = str(error).partition(" has no effect here")
+            if not has_no_effect or name not in values or name in changes:
+                raise
+            idle.add(name)

@@ -15,6 +15,7 @@ from backstory.policy.devices import choose_device, to_host
 from backstory.policy.policy import Policy
 from backstory.settings import Settings, from_mapping
 from backstory.settings.base import MODEL, SEQUENCES
+from backstory.settings.catalogue import without_idle
 from backstory.settings.references import holds_description
 from backstory.settings.values import is_reference
 from backstory.training.run_folder import open_checkpoint
@@ -104,18 +105,7 @@ def saved_settings(
     if "num_envs" not in changes and hasattr(changes.get("env"), "num_envs"):
         saved = {**saved, "num_envs": changes["env"].num_envs}
     _refuse_changes(saved, changes)
-    return _changed(saved, changes)
-
-
-def _changed(saved: Tree, changes: Mapping[str, Any]) -> Settings:
-    """A saved setting gives way if a change leaves it no effect, as `lr_end` with a constant lr."""
-    try:
-        return from_mapping({**saved, **changes})
-    except InputError as error:
-        name, idle, _ = str(error).partition(" has no effect here")
-        if not idle or name in changes or name not in saved:
-            raise
-    return _changed({key: value for key, value in saved.items() if key != name}, changes)
+    return without_idle(saved, changes, set())
 
 
 def _refuse_changes(saved: Tree, changes: Mapping[str, Any]) -> None:
